@@ -19,25 +19,30 @@ class Variable(NamedTuple):
     data: Words  # the eight bytes at every byte offset
     starts: NDArray[np.int64]
     lengths: NDArray[np.int64]
+    step: int  # between starts if they are evenly spaced, as those of hashes and UUIDs are; or else 0
 
     def word(self, rows: NDArray[np.intp] | slice, number: int) -> Words:
         """One little-endian word of these rows, padded with zeros."""
         left = self.lengths[rows] - 8 * number
-        words: Words = self.data[np.minimum(self.starts[rows] + 8 * number, len(self.data) - 1)]
+        if 8 * number < self.step:
+            words: Words = self.data[8 * number : -1 : self.step][rows].copy()
+        else:
+            words = self.data[np.minimum(self.starts[rows] + 8 * number, len(self.data) - 1)]
         return words if left.min(initial=8) >= 8 else words & _LOW_BYTES[np.clip(left, 0, 8)]
 
 
 def variable_of(column: pa.Array) -> Variable:
     """A text or binary column's bytes. A null has none."""
     raw, bounds = laid_out(column)
-    lengths = np.diff(bounds) * valid(column) if column.null_count else np.diff(bounds)
-    return Variable(_unaligned(raw), bounds[:-1], lengths)
+    spans = np.diff(bounds)
+    step = int(spans[0]) if len(spans) and spans.min() == spans.max() else 0
+    return Variable(_unaligned(raw), bounds[:-1], spans * valid(column) if column.null_count else spans, step)
 
 
 def of_width(raw: NDArray[np.uint8], width: int) -> Variable:
     """Bytes that hold one value after another."""
     starts = np.arange(0, len(raw), width)
-    return Variable(_unaligned(raw), starts, np.full(len(starts), width))
+    return Variable(_unaligned(raw), starts, np.full(len(starts), width), width)
 
 
 def _unaligned(raw: NDArray[np.uint8]) -> Words:

@@ -123,6 +123,10 @@ class BucketReader:
 
     def merge(self, records: pa.Table, *, in_order: bool = False) -> pa.Table:
         """One record per key, sorted. `in_order` says that each key's records already stand oldest first."""
+        return self.engine.merge(records, *self.by_key(records, in_order=in_order))
+
+    def by_key(self, records: pa.Table, *, in_order: bool = False) -> tuple[Indices, Indices]:
+        """The `order` and `starts` with which the engine merges these records."""
         tie = SEQUENCE if SEQUENCE in records.column_names and not in_order else None
         key = [contiguous(records[name]) for name in self.schema.key]
         order = merge_order(records, self.schema, tie, runs=True)
@@ -130,7 +134,7 @@ class BucketReader:
         if self.schema.options.looks_up and len(starts) < len(order):
             order = order[_not_folded_in(contiguous(records[LEVEL]).to_numpy()[order], starts)]
             starts = group_starts(key, order)
-        return self.engine.merge(records, order, starts)
+        return order, starts
 
     def in_order(self, files: Sequence[DataFile]) -> bool:
         """Whether `windows` of these files hold each key's records oldest first."""

@@ -11,6 +11,7 @@ from storage_core.format.data_files import DataFiles
 from storage_core.format.entries import DataFile
 from storage_core.format.files import BlockFilter
 from storage_core.format.index_files import Positions
+from storage_core.format.schema import KIND
 from storage_core.format.values import contiguous
 from storage_core.lsm.bucket import Bucket
 from storage_core.lsm.reader import ROW_NUMBER, BucketReader
@@ -28,9 +29,10 @@ def superseded(files: DataFiles, bucket: Bucket, keep: BlockFilter | None = None
     assert keeps_whole_rows(files.schema)
     reader = _Numbering(files, bucket)
     for window in reader.windows(bucket.files, [*reader.merge_columns(()), ROW_NUMBER], keep):
-        records = window.drop_columns(ROW_NUMBER).append_column(_IN_WINDOW, pa.arange(0, window.num_rows))
+        records = window.select([KIND]).append_column(_IN_WINDOW, pa.arange(0, window.num_rows))
+        rows = without_retractions(reader.engine.merge(records, *reader.by_key(window)))
         dropped = np.ones(window.num_rows, np.bool_)
-        dropped[contiguous(without_retractions(reader.merge(records))[_IN_WINDOW]).to_numpy()] = False
+        dropped[contiguous(rows[_IN_WINDOW]).to_numpy()] = False
         yield contiguous(window[ROW_NUMBER]).to_numpy()[dropped]
 
 

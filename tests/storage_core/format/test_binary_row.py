@@ -82,3 +82,14 @@ def test_whole_columns_hash_like_their_rows(draw):
     arrays = [to_array(column, kind) for column, kind in zip(zip(*rows, strict=True), types, strict=True)]
     sliced = [pa.chunked_array([array[1:2], array[2:]]) for array in arrays]
     assert hash_columns(sliced, types).tolist() == [murmur3(encode_row(row, types)[4:]) for row in rows[1:]]
+
+
+@pytest.mark.parametrize("length", [0, 1, 7, 8, 9, 16, 36])
+@pytest.mark.parametrize("nulls", [False, True])
+def test_values_of_one_length_hash_like_their_rows(length, nulls):
+    types, raw = [parse_type("BYTES")], bytes(range(1, 5 * length + 1))
+    offsets = pa.array([n * length for n in range(6)], pa.int32()).buffers()[1]
+    validity = pa.py_buffer(b"\x1b") if nulls else None  # the null's bytes stay in the buffer
+    column = pa.Array.from_buffers(pa.binary(), 5, [validity, offsets, pa.py_buffer(raw)])[1:]
+    expected = [murmur3(encode_row((value,), types)[4:]) for value in column.to_pylist()]
+    assert hash_columns([column], types).tolist() == expected

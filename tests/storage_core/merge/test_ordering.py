@@ -43,13 +43,14 @@ def keys(kind, rng, count):
         "zeros": lambda: pa.array([b"\xff" * (n % 3) + b"\0" * (n % 11) for n in few]),
         "text": lambda: pa.array([f"{'éz'[n % 2]}/a/common/middle/{n}" for n in few]),
         "long": lambda: pa.array([f"{'x' * 70}{n}" for n in few]),
+        "even": lambda: pa.array([f"{n % 7:x}{n * 0x9E3779B9 % 2**32:08x}{n % 2}" for n in few]),
         "empty": lambda: pa.array([""] * count),
         "null": lambda: pa.array([n if n % 7 else None for n in few]),
     }
     return makers[kind]()
 
 
-KINDS = ["small", "wide", "date", "decimal", "huge", "flag", "zeros", "text", "long", "empty", "null"]
+KINDS = ["small", "wide", "date", "decimal", "huge", "flag", "zeros", "text", "long", "even", "empty", "null"]
 
 
 @pytest.mark.parametrize("first", KINDS)
