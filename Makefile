@@ -40,7 +40,7 @@ test-lowest test-newest: test-%: java $(BIN)/uv
 	$(BIN)/uv pip install --python .venv-$* --quiet --group test
 	PATH="$(CURDIR)/.venv-$*/bin:$$PATH" pytest $(PYTEST_ARGS)
 
-bench: java $(INSTALLED) tools .tools/spark-peers/fetched
+bench: java $(INSTALLED) tools .tools/spark-peers/fetched .tools/older-spark/fetched
 	$(BIN)/uv pip install --python $(BIN)/python --quiet --constraints requirements.lock --group bench
 	$(RUN) python -m tests.benchmarks $(BENCH_ARGS)
 
@@ -111,6 +111,15 @@ $(INSTALLED): pyproject.toml requirements.lock | $(BIN)/uv
 	rm -rf .tools/spark-peers
 	mvn --batch-mode --quiet --file $< dependency:copy-dependencies -DincludeScope=runtime -DoutputDirectory="$(CURDIR)/.tools/spark-peers" \
 		-DincludeGroupIds=org.apache.iceberg,io.delta,io.unitycatalog
+	@touch $@
+
+# Peers that have no build for our Spark, and the Spark that they have one for.
+.tools/older-spark/fetched: | $(BIN)/uv
+	rm -rf .tools/older-spark
+	$(BIN)/uv pip install --python $(BIN)/python --quiet --no-deps --target .tools/older-spark pyspark==4.0.5
+	for jar in org.apache.paimon:paimon-spark-4.0_2.13:2.1.0 org.apache.hudi:hudi-spark4.0-bundle_2.13:1.2.1; do \
+		mvn --batch-mode --quiet dependency:copy -Dartifact=$$jar -DoutputDirectory="$(CURDIR)/.tools/older-spark" || exit; \
+	done
 	@touch $@
 
 .tools/hadoop-aws/fetched: tests/support/hadoop-aws.pom.xml

@@ -4,12 +4,12 @@ import re
 from datetime import timedelta
 from functools import partial
 from itertools import count
-from pathlib import Path
 
 from lakehouse_assets.spark import read, write
 from lakehouse_assets.spark.actions import session_settings
 from storage_core import Catalog
-from tests.benchmarks.suites._spark import BUCKETS, CORES, parquet, session
+from tests.benchmarks.suites._older_formats import Hudi, Paimon, start_older_spark
+from tests.benchmarks.suites._spark import BUCKETS, CORES, Format, parquet, session
 from tests.support.tools import TOOLS
 
 _SETTINGS = {
@@ -34,22 +34,11 @@ _numbers = count()
 
 def peer_session(bench):
     spark = session(bench, _SETTINGS, jars="spark-peers")
+    start_older_spark(bench)
     for name in ("Iceberg", "Delta"):
         [jar] = (TOOLS / "spark-peers").glob(f"{name.lower()}-spark*.jar")
         bench.versions[name] = re.search(r"-([\d.]+)\.jar", jar.name)[1]
     return spark
-
-
-class Format:
-    """A table of a data set's columns, in a folder of its own."""
-
-    def __init__(self, spark, data, folder):
-        self.spark, self.data, self.folder = spark, data, Path(folder)
-
-    def size(self):
-        """Without the checksum files that Hadoop writes only on a local disk."""
-        files = (path for path in self.folder.rglob("*") if path.is_file())
-        return sum(path.stat().st_size for path in files if not path.match(".*.crc"))
 
 
 class Ours(Format):
@@ -154,6 +143,18 @@ SET_UPS = {
     "Iceberg v3 merge-on-read in buckets": partial(Iceberg, mode="merge-on-read", version=3, bucketed=True),
     "Delta copy-on-write": partial(Delta, vectors="false"),
     "Delta merge-on-read": partial(Delta, vectors="true"),
+    "Paimon copy-on-write": partial(Paimon, options={"full-compaction.delta-commits": 1}),
+    "Paimon merge-on-read": Paimon,
+    "Hudi copy-on-write": partial(Hudi, kind="cow"),
+    "Hudi merge-on-read": partial(Hudi, kind="mor"),
+    "Hudi merge-on-read with Parquet logs": partial(
+        Hudi, kind="mor", options={"hoodie.logfile.data.block.format": "parquet"}
+    ),
 }
 # The fastest of each, by the suite `spark_set_ups`.
-PEERS = {"Iceberg": SET_UPS["Iceberg v3 merge-on-read in buckets"], "Delta": SET_UPS["Delta merge-on-read"]}
+PEERS = {
+    "Iceberg": SET_UPS["Iceberg v3 merge-on-read in buckets"],
+    "Delta": SET_UPS["Delta merge-on-read"],
+    "Paimon": SET_UPS["Paimon merge-on-read"],
+    "Hudi": SET_UPS["Hudi merge-on-read with Parquet logs"],
+}

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,7 +16,7 @@ CORES = os.cpu_count()
 BUCKETS = 2 * CORES
 WARM_UP_ROWS = 400_000
 
-_SETTINGS = {
+SETTINGS = {
     "spark.master": f"local[{CORES}]",
     "spark.driver.memory": "8g",
     "spark.sql.shuffle.partitions": str(BUCKETS),
@@ -27,7 +28,7 @@ _SETTINGS = {
 def session(bench, settings=None, *, jars=None):
     """`jars` names a folder of .tools to put on the class path."""
     bench.uses("pyspark")
-    config = _SETTINGS | {"spark.sql.warehouse.dir": str(bench.folder())} | (settings or {})
+    config = SETTINGS | {"spark.sql.warehouse.dir": str(bench.folder())} | (settings or {})
     if jars:
         if not (TOOLS / jars / "fetched").exists():
             sys.exit(f".tools/{jars} is missing: run the benchmarks with `make bench`.")
@@ -47,9 +48,12 @@ def streamed(path):
 
 
 def scan(df):
+    return _summed(df, scanned(df.schema))
+
+
+def scanned(schema):
     """Reads every value. Of a text only the length is hashed, so that hashing does not hide the reading."""
-    values = (f"octet_length({f.name})" if f.dataType == StringType() else f.name for f in df.schema)
-    return _summed(df, values)
+    return [f"octet_length({f.name})" if f.dataType == StringType() else f.name for f in schema]
 
 
 def checksum(df):
@@ -62,5 +66,27 @@ def small(bench, data):
     return bench.dataset(data.name, min(WARM_UP_ROWS, bench.rows))
 
 
+def summing(values):
+    return "count(*)", f"sum(hash({', '.join(values)}))"
+
+
 def _summed(df, values):
-    return tuple(df.selectExpr("count(*)", f"sum(hash({', '.join(values)}))").collect()[0])
+    return tuple(df.selectExpr(*summing(values)).collect()[0])
+
+
+class Format:
+    """A table of a data set's columns, in a folder of its own."""
+
+    def __init__(self, spark, data, folder):
+        self.spark, self.data, self.folder = spark, data, Path(folder)
+
+    def size(self):
+        """Without the checksum files that Hadoop writes only on a local disk."""
+        files = (path for path in self.folder.rglob("*") if path.is_file())
+        return sum(path.stat().st_size for path in files if not path.match(".*.crc"))
+
+    def scan(self):
+        return scan(self.read())
+
+    def checksum(self):
+        return checksum(self.read())

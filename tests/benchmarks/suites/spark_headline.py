@@ -25,12 +25,13 @@ from functools import partial
 
 from tests.benchmarks.harness.journal import long_race
 from tests.benchmarks.suites._formats import PEERS, Ours, peer_session
-from tests.benchmarks.suites._spark import checksum, parquet, scan, small
+from tests.benchmarks.suites._spark import checksum, parquet, small
 
 CASES = {
-    "`orders`, uniform": ("orders", "uniform"),
-    "`lineitem`, recent": ("lineitem", "recent"),
-    "`string-key`, uniform": ("string-key", "uniform"),
+    "`orders`, uniform": ("orders", "uniform", ["Iceberg", "Delta"]),
+    "`orders`, uniform, second race": ("orders", "uniform", ["Paimon", "Hudi"]),
+    "`lineitem`, recent": ("lineitem", "recent", ["Iceberg", "Paimon"]),
+    "`string-key`, uniform": ("string-key", "uniform", ["Iceberg", "Paimon"]),
 }
 SHARE, UPSERTS, TAGS, COMPACT_EVERY = 0.005, 50, 30, 10
 FEW_UPSERTS = 5  # enough for every contender to compact
@@ -48,22 +49,22 @@ def keep_up_to_date(spark, kind, data, updates, lap):
         if (day := done * TAGS // UPSERTS) > (done - 1) * TAGS // UPSERTS:
             table.tag(f"day{day}")
     with lap.timed("time"), lap.timed("scan"):
-        scan(table.read())
+        table.scan()
     lap.count("written", (table.size() - loaded) / sum(path.stat().st_size for path in updates))
     table.expire()
     lap.count("stored", table.size() / 10**6)
-    return checksum(table.read())
+    return table.checksum()
 
 
-def contenders(spark, data, updates):
-    kinds = {"ours": Ours} | PEERS
+def contenders(spark, peers, data, updates):
+    kinds = {"ours": Ours} | {name: PEERS[name] for name in peers}
     return {name: partial(keep_up_to_date, spark, kind, data, updates) for name, kind in kinds.items()}
 
 
 def run(bench):
     spark = peer_session(bench)
     for case in filter(bench.wants, CASES):
-        name, pattern = CASES[case]
+        name, pattern, peers = CASES[case]
         data = bench.dataset(name)
         updates, few = (
             data.updates(SHARE, FEW_UPSERTS if bench.quick else UPSERTS, pattern),
@@ -72,10 +73,11 @@ def run(bench):
         medians = long_race(
             bench,
             f"headline, {case}",
-            contenders(spark, data, updates),
+            contenders(spark, peers, data, updates),
             expected=checksum(parquet(spark, data, data.after(updates))),
-            warm_up=contenders(spark, few, few.updates(SHARE, FEW_UPSERTS, pattern)),
+            warm_up=contenders(spark, peers, few, few.updates(SHARE, FEW_UPSERTS, pattern)),
         )
-        bench.record("headline", case, medians["time"])
+        bench.record("headline", case, medians["time"], against=set(peers) - {"Paimon"})
+        bench.record("headline-paimon", case, medians["time"], against=["Paimon"])
         bench.record("bytes-written", case, medians["written"], unit="")
         bench.record("bytes-stored", case, medians["stored"], unit="MB")

@@ -10,10 +10,15 @@ of rows each saved about a tenth, which is what two runs differ by.
 
 from functools import partial
 
+from lakehouse_assets.spark.actions import session_settings
 from tests.benchmarks.harness.data import digest
 from tests.benchmarks.harness.journal import long_race
 from tests.benchmarks.suites._formats import Ours
 from tests.benchmarks.suites._spark import parquet, session, small
+
+CASES = {f"`{name}`": (name, {}) for name in ("orders", "lineitem", "string-key")} | {
+    "`orders`, no byte limit": ("orders", {"spark.sql.execution.arrow.maxBytesPerBatch": str(2**31 - 1)})
+}
 
 
 def load(spark, data, lap):
@@ -33,16 +38,21 @@ def contenders(spark, data):
     return {"ours": partial(load, spark, data), "Parquet": partial(save, spark, data)}
 
 
+def measure(bench, spark, case, name):
+    data = bench.dataset(name)
+    medians = long_race(
+        bench,
+        f"load, {case}",
+        contenders(spark, data),
+        expected=digest(data.path),
+        warm_up=contenders(spark, small(bench, data)),
+    )
+    bench.record("spark-load", case, medians["load"])
+
+
 def run(bench):
     spark = session(bench)
-    for name in ("orders", "lineitem", "string-key"):
-        if bench.wants(case := f"`{name}`"):
-            data = bench.dataset(name)
-            medians = long_race(
-                bench,
-                f"load, {case}",
-                contenders(spark, data),
-                expected=digest(data.path),
-                warm_up=contenders(spark, small(bench, data)),
-            )
-            bench.record("spark-load", case, medians["load"])
+    for case, (name, settings) in CASES.items():
+        if bench.wants(case):
+            with session_settings(spark, settings):
+                measure(bench, spark, case, name)

@@ -26,14 +26,20 @@ ROUNDS = 7  # single rounds differ by up to a half
 SMALL_TASKS = {"spark.sql.files.maxPartitionBytes": "32m"}
 
 
-def timed_scan(frame, columns, lap):
+def timed(work, lap):
     with lap.timed("scan"):
-        return scan(frame().select(columns))
+        return work()
+
+
+def race_scans(bench, scans):
+    return bench.race({name: partial(timed, work) for name, work in scans.items()}, rounds=ROUNDS)["scan"]
 
 
 def race(bench, frames, columns):
-    scans = {name: partial(timed_scan, frame, columns) for name, frame in frames.items()}
-    return bench.race(scans, rounds=ROUNDS)["scan"]
+    def scan_of(frame):
+        return scan(frame().select(columns))
+
+    return race_scans(bench, {name: partial(scan_of, frame) for name, frame in frames.items()})
 
 
 def beside_parquet(bench, spark, target, case, frames, columns):
@@ -59,14 +65,15 @@ def measure(bench, spark, data):
         beside_parquet(bench, spark, "spark-deltas", case, frames, data.schema.names)
 
     if bench.wants(case := f"`{data.name}`, beside the peers"):
-        peers = {name: kind(spark, data, bench.folder()) for name, kind in PEERS.items()}
+        names = PEERS if data.name == "orders" else ("Iceberg", "Delta")
+        peers = {name: PEERS[name](spark, data, bench.folder()) for name in names}
         for peer in peers.values():
             peer.load()
             for path in updates:
                 peer.upsert(path)
         vectors = written(bench, spark, data, updates, {"deletion-vectors.enabled": "true"})
         rivals = {"ours": ours, "ours with vectors": vectors} | peers
-        times = race(bench, {name: table.read for name, table in rivals.items()}, data.schema.names)
+        times = race_scans(bench, {name: table.scan for name, table in rivals.items()})
         bench.record("spark-deltas-peers", case, times, against=peers)
         bench.record(
             "spark-deltas-peers", f"{case}, deletion vectors", times, against=peers, ours="ours with vectors"

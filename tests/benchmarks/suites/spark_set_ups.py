@@ -15,7 +15,7 @@ def upserts(spark, kind, data, count, lap):
     for path in data.updates(0.005, count):
         with lap.timed("upserts"):
             table.upsert(path)
-    return checksum(table.read())
+    return table.checksum()
 
 
 def run(bench):
