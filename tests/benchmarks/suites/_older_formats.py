@@ -64,13 +64,13 @@ class Paimon(OlderPeer):
         super().__init__(spark, data, folder)
         self.catalog, self.options = f"paimon{next(_numbers)}", options or {}
         self.name = f"{self.catalog}.db.t"
-
-    def load(self):
         sql(
             f"SET spark.sql.catalog.{self.catalog} = org.apache.paimon.spark.SparkCatalog",
             f"SET spark.sql.catalog.{self.catalog}.warehouse = {self.folder}",
-            f"CREATE DATABASE {self.catalog}.db",
         )
+
+    def load(self):
+        sql(f"CREATE DATABASE {self.catalog}.db")
         self.create("", {"primary-key": ",".join(self.data.key), "bucket": BUCKETS} | self.options)
         self.upsert(self.data.path)
 

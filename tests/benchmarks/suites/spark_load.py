@@ -1,11 +1,18 @@
 """Spark reads a Parquet file and writes it to a new primary-key table, or as plain Parquet, in the session
-of [the headline](#spark_headline).
+of [the headline](#spark_headline). "No byte limit" has [that setting](tuning.md#writes-on-spark) for both.
 
-The load misses its target because of the shuffle into buckets, which plain Parquet does without. In a
-profile, reading and shuffling the rows took two fifths of the time. The rest is the stage that writes: a
-quarter of it is our sorting and encoding, and the remainder is Spark reading the shuffle and turning its
-rows into Arrow. Arrow batches of 131,072 rows, a write buffer of 1 GB, and shuffling Arrow batches in place
-of rows each saved about a tenth, which is what two runs differ by.
+The load misses its target because of two steps that plain Parquet does without. Reading the rows and
+shuffling them into buckets takes a third of the tasks' time. Then Spark turns them into Arrow, and measures
+the whole batch again after each row, to keep it under a limit of bytes. In a profile of `lineitem`, that
+measuring alone is a third of the JVM's samples.
+
+| Tried, in single runs | `lineitem` | `string-key` |
+|---|---:|---:|
+| No byte limit | 22% less time | |
+| No shuffle, which leaves three or four runs in each bucket for later reads to merge | 15% less | 18% less |
+| Batches of 65,536 rows and a write buffer of 1 GB | 3% less | 3% less |
+
+On `orders`, shuffling Arrow batches in place of rows saved a tenth, which is what two runs differ by.
 """
 
 from functools import partial

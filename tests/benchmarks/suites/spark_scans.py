@@ -18,9 +18,12 @@ sort alone, with no merge, saved nothing, and merging whole rows in Arrow in pla
 
 from functools import partial
 
+from lakehouse_assets.spark import read
 from lakehouse_assets.spark.actions import session_settings
+from storage_core import Catalog
 from tests.benchmarks.suites._formats import PEERS, Ours, peer_session
-from tests.benchmarks.suites._spark import parquet, scan, streamed
+from tests.benchmarks.suites._older_formats import Paimon
+from tests.benchmarks.suites._spark import checksum, parquet, scan, streamed
 
 ROUNDS = 7  # single rounds differ by up to a half
 SMALL_TASKS = {"spark.sql.files.maxPartitionBytes": "32m"}
@@ -55,6 +58,13 @@ def written(bench, spark, data, updates, options):
     return ours
 
 
+def check_each_reads_the_other(spark, theirs, ours):
+    expected = theirs.checksum()
+    assert checksum(read(spark, Catalog(theirs.folder).table("db.t"))) == expected
+    for table in ours:
+        assert Paimon(spark, table.data, table.folder).checksum() == table.checksum() == expected
+
+
 def measure(bench, spark, data):
     updates, plain = data.updates(0.05, 3), bench.folder() / "rows"
     parquet(spark, data, data.after(updates)).write.parquet(str(plain))
@@ -72,6 +82,8 @@ def measure(bench, spark, data):
             for path in updates:
                 peer.upsert(path)
         vectors = written(bench, spark, data, updates, {"deletion-vectors.enabled": "true"})
+        if "Paimon" in peers:
+            check_each_reads_the_other(spark, peers["Paimon"], [ours, vectors])
         rivals = {"ours": ours, "ours with vectors": vectors} | peers
         times = race_scans(bench, {name: table.scan for name, table in rivals.items()})
         bench.record("spark-deltas-peers", case, times, against=peers)
