@@ -1,5 +1,6 @@
 """The benchmark harness, at a size at which it measures nothing."""
 
+from dataclasses import replace
 from itertools import count
 
 import pytest
@@ -48,3 +49,15 @@ def test_the_table_shows_wins_losses_and_gaps(bench):
         "**Missed**: 2× slower |",
         "Not yet measured |",
     ]
+
+
+def test_figures_kept_from_an_earlier_run_keep_its_date(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "FOLDER", tmp_path)
+    for case in "ab":
+        bench.report("work", case, {"ours": 1})
+    first = results.Run("2027-01-01", "machine", 1000, 3, {"pyarrow": "27"}, bench.figures)
+    dates = []
+    for date, figures in (("01", bench.figures), ("02", bench.figures[:1]), ("03", bench.figures)):
+        results.store("suite", replace(first, date=f"2027-01-{date}", figures=figures), keep_others=True)
+        dates.append(results.load("suite").date)
+    assert dates == ["2027-01-01", "2027-01-01 to 2027-01-02", "2027-01-03"]

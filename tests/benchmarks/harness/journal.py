@@ -11,24 +11,30 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from tests.benchmarks.harness.bench import OURS, Lap
+from tests.benchmarks.harness.bench import Lap
 from tests.benchmarks.harness.results import machine
 
 ROOT = Path(__file__).parents[3]
+# A race starts over when any of this changes, so that all its laps are of the same code, and taken in turns.
+_CODE = (
+    "Makefile",
+    "requirements.lock",
+    "storage_core/**/*.py",
+    "lakehouse_assets/spark/**/*.py",
+    "tests/benchmarks/**/*.py",
+    "tests/benchmarks/*.xml",
+)
 _laps_run = count()
 
 
 def long_race(bench, case, contenders, *, expected, warm_up):
     """As `bench.race`. A contender warms up before its first lap in each process."""
-    path = bench.cache / f"laps-{_mark(case, bench.rows, machine())}.json"
+    path = bench.cache / f"laps-{_mark(case, bench.rows, machine(), *_sources())}.json"
     laps = json.loads(path.read_text()) if path.exists() else {}
     cold, turns = set() if bench.quick else set(contenders), {name: count() for name in contenders}
-    # Laps are forgotten when the code that ran them changes.
-    theirs = _mark(*_sources("tests/benchmarks/suites/_*.py", "tests/benchmarks/*.xml"))
-    ours = _mark(theirs, *_sources("storage_core/**/*.py", "lakehouse_assets/spark/*.py"))
 
     def run(name, lap):
-        key = f"{name} {next(turns[name])} {ours if name.startswith(OURS) else theirs}"
+        key = f"{name} {next(turns[name])}"
         if key not in laps:
             if str(next(_laps_run)) == os.environ.get("LAKEHOUSE_BENCH_LAPS"):
                 print(f"{case}: stopped before a lap of {name}. Run the same command to go on.")
@@ -51,8 +57,8 @@ def long_race(bench, case, contenders, *, expected, warm_up):
     return medians
 
 
-def _sources(*patterns):
-    return [path.read_text() for pattern in patterns for path in sorted(ROOT.glob(pattern))]
+def _sources():
+    return [path.read_text() for pattern in _CODE for path in sorted(ROOT.glob(pattern))]
 
 
 def _mark(*parts):

@@ -95,4 +95,4 @@ def _method(suite, run):
     rounds = "" if run.rounds == ROUNDS else f" --rounds {run.rounds}"
     note = f"\n{textwrap.fill(run.note, 118)}" if run.note else ""
     command = f'`make bench BENCH_ARGS="{suite}{size}{rounds}"`'
-    return f"### {suite}\n\n{text}\n\n{command}. Measured on {run.date}: {run.machine}; {versions}.{note}"
+    return f"### {suite}\n\n{text}\n\n{command}. Measured {run.date}: {run.machine}; {versions}.{note}"

@@ -68,7 +68,9 @@ def store(suite, run, *, keep_others):
     old = load(suite)
     if keep_others and old and (old.machine, old.rows, old.rounds) == (run.machine, run.rows, run.rounds):
         figures = {figure.key: figure for figure in old.figures + run.figures}
-        run = replace(run, versions=old.versions | run.versions, figures=list(figures.values()))
+        first = old.date.partition(" to ")[0] if len(figures) > len(run.figures) else run.date
+        dates = " to ".join(sorted({first, run.date}))
+        run = replace(run, date=dates, versions=old.versions | run.versions, figures=list(figures.values()))
     head = json.dumps({name: value for name, value in asdict(run).items() if value and name != "figures"})
     lines = ",\n".join(json.dumps(asdict(_rounded(figure)), ensure_ascii=False) for figure in run.figures)
     FOLDER.mkdir(exist_ok=True)

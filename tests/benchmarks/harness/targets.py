@@ -53,7 +53,7 @@ TARGETS = {
     "commits": at_most("The 10,000th small commit, with upkeep", 1.5, "the 100th"),
     "planning": at_most("Planning one partition among 100,000 files", 2, "among 1,000"),
     "scale-time": at_most("10× the rows: time", 12, "that of a tenth"),
-    "scale-memory": at_most("10× the rows: peak memory of a task", 1.1, "that of a tenth"),
+    "scale-memory": at_most("10× the rows: peak memory of a task", 1, "that of a tenth"),
     "s3-requests": at_most("S3 requests", 1, "pypaimon-rust's"),
     "minio-scan": at_most("Spark: wide scan on MinIO without `hadoop-aws`", 2, "with it"),
     "lookup": faster("One warm lookup", 50, "a filtered read of Parquet"),

@@ -28,6 +28,7 @@ from tests.benchmarks.harness.data import digest
 from tests.benchmarks.harness.peers import Deltalake, Ours, Pyiceberg, Rust
 
 CASES = [("orders", "uniform"), ("orders", "recent"), ("lineitem", "uniform"), ("string-key", "uniform")]
+SERIES, SERIES_CASE = 10, "`orders`, mean of ten, with compaction"
 RUST, DELTA, ICEBERG, FILES, PLAIN = "pypaimon-rust", "deltalake", "pyiceberg", "the files", "plain Parquet"
 PEERS = {RUST: Rust, DELTA: Deltalake, ICEBERG: Pyiceberg}
 
@@ -75,8 +76,34 @@ class Trial:
         return contenders | {FILES: partial(read, ours.read_files, holds_all_records)}
 
 
+def keep_upserting(kind, data, count, lap):
+    table = kind(lap.folder, data)
+    table.load(pq.read_table(data.path))
+    for rows in map(pq.read_table, data.updates(0.05, count)):
+        with lap.timed("upserts"):
+            table.upsert(rows)
+    return digest(table.read())
+
+
+def measure_series(bench, kinds):
+    def contenders(data):
+        return {name: partial(keep_upserting, kind, data, SERIES) for name, kind in kinds.items()}
+
+    data = bench.dataset("orders")
+    totals = bench.race(
+        contenders(data),
+        expected=digest(data.after(data.updates(0.05, SERIES))),
+        warm_up=contenders(bench.dataset("orders", QUICK_ROWS)),
+    )["upserts"]
+    means = {name: total / SERIES for name, total in totals.items()}
+    bench.record("arrow-upsert-deltalake", SERIES_CASE, means, against=[DELTA])
+    bench.record("arrow-upsert-rust", SERIES_CASE, means, against=[RUST])
+
+
 def run(bench):
     installed = {OURS: Ours} | {name: kind for name, kind in PEERS.items() if bench.uses(name)}
+    if bench.wants(SERIES_CASE):
+        measure_series(bench, {name: kind for name, kind in installed.items() if name != ICEBERG})
     for name, pattern in CASES:
         if not bench.wants(case := f"`{name}`, {pattern}"):
             continue

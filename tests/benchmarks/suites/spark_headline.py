@@ -24,17 +24,17 @@ Finished laps are kept, so the same command resumes a run. `LAKEHOUSE_BENCH_LAPS
 from functools import partial
 
 from tests.benchmarks.harness.journal import long_race
+from tests.benchmarks.harness.targets import TARGETS
 from tests.benchmarks.suites._formats import PEERS, Ours, peer_session
 from tests.benchmarks.suites._spark import checksum, parquet, small
 
 CASES = {
-    "`orders`, uniform": ("orders", "uniform", ["Iceberg", "Delta"]),
-    "`orders`, uniform, second race": ("orders", "uniform", ["Paimon", "Hudi"]),
+    "`orders`, uniform": ("orders", "uniform", ["Iceberg", "Delta"], ["Paimon", "Hudi"]),
     "`lineitem`, recent": ("lineitem", "recent", ["Iceberg", "Paimon"]),
     "`string-key`, uniform": ("string-key", "uniform", ["Iceberg", "Paimon"]),
 }
 SHARE, UPSERTS, TAGS, COMPACT_EVERY = 0.005, 50, 30, 10
-FEW_UPSERTS = 5  # enough for every contender to compact
+FEW_UPSERTS = 5  # enough for all but Hudi to compact
 
 
 def keep_up_to_date(spark, kind, data, updates, lap):
@@ -61,23 +61,32 @@ def contenders(spark, peers, data, updates):
     return {name: partial(keep_up_to_date, spark, kind, data, updates) for name, kind in kinds.items()}
 
 
+def race(bench, spark, case, data, pattern, peers):
+    updates, few = data.updates(SHARE, FEW_UPSERTS if bench.quick else UPSERTS, pattern), small(bench, data)
+    medians = long_race(
+        bench,
+        f"headline, {case}",
+        contenders(spark, peers, data, updates),
+        expected=checksum(parquet(spark, data, data.after(updates))),
+        warm_up=contenders(spark, peers, few, few.updates(SHARE, FEW_UPSERTS, pattern)),
+    )
+    bench.record("headline", case, medians["time"], against=set(peers) - {"Paimon"})
+    bench.record("headline-paimon", case, medians["time"], against=["Paimon"])
+    return medians
+
+
 def run(bench):
     spark = peer_session(bench)
     for case in filter(bench.wants, CASES):
-        name, pattern, peers = CASES[case]
-        data = bench.dataset(name)
-        updates, few = (
-            data.updates(SHARE, FEW_UPSERTS if bench.quick else UPSERTS, pattern),
-            small(bench, data),
-        )
-        medians = long_race(
-            bench,
-            f"headline, {case}",
-            contenders(spark, peers, data, updates),
-            expected=checksum(parquet(spark, data, data.after(updates))),
-            warm_up=contenders(spark, peers, few, few.updates(SHARE, FEW_UPSERTS, pattern)),
-        )
-        bench.record("headline", case, medians["time"], against=set(peers) - {"Paimon"})
-        bench.record("headline-paimon", case, medians["time"], against=["Paimon"])
-        bench.record("bytes-written", case, medians["written"], unit="")
-        bench.record("bytes-stored", case, medians["stored"], unit="MB")
+        name, pattern, *fields = CASES[case]
+        races = [
+            race(bench, spark, label, bench.dataset(name), pattern, peers)
+            for label, peers in zip((case, f"{case}, second race"), fields, strict=False)
+        ]
+        for measure, unit in (("written", ""), ("stored", "MB")):
+            sizes = {who: size for medians in races for who, size in medians[measure].items()}
+            # One peer can show a miss, but it takes them all to meet the target.
+            if set(PEERS) <= set(sizes) or sizes["ours"] > min(sizes.values()):
+                bench.record(f"bytes-{measure}", case, sizes, unit=unit)
+            else:
+                bench.report(TARGETS[f"bytes-{measure}"].work, case, sizes, unit=unit)

@@ -1,5 +1,5 @@
 """Spark reads a Parquet file and writes it to a new primary-key table, or as plain Parquet, in the session
-of [the headline](#spark_headline). "No byte limit" has [that setting](tuning.md#writes-on-spark) for both.
+of [the headline](#spark_headline). "No byte limit" has [that setting](tuning.md#writes-on-spark).
 
 The load misses its target because of two steps that plain Parquet does without. Reading the rows and
 shuffling them into buckets takes a third of the tasks' time. Then Spark turns them into Arrow, and measures
@@ -23,13 +23,11 @@ from tests.benchmarks.harness.journal import long_race
 from tests.benchmarks.suites._formats import Ours
 from tests.benchmarks.suites._spark import parquet, session, small
 
-CASES = {f"`{name}`": (name, {}) for name in ("orders", "lineitem", "string-key")} | {
-    "`orders`, no byte limit": ("orders", {"spark.sql.execution.arrow.maxBytesPerBatch": str(2**31 - 1)})
-}
+UNLIMITED, NO_BYTE_LIMIT = "no byte limit", {"spark.sql.execution.arrow.maxBytesPerBatch": str(2**31 - 1)}
 
 
-def load(spark, data, lap):
-    with lap.timed("load"):
+def load(spark, data, settings, lap):
+    with session_settings(spark, settings), lap.timed("load"):
         ours = Ours(spark, data, lap.folder)
         ours.load()
     return digest(ours.table.batches())
@@ -42,24 +40,23 @@ def save(spark, data, lap):
 
 
 def contenders(spark, data):
-    return {"ours": partial(load, spark, data), "Parquet": partial(save, spark, data)}
-
-
-def measure(bench, spark, case, name):
-    data = bench.dataset(name)
-    medians = long_race(
-        bench,
-        f"load, {case}",
-        contenders(spark, data),
-        expected=digest(data.path),
-        warm_up=contenders(spark, small(bench, data)),
-    )
-    bench.record("spark-load", case, medians["load"])
+    tuned = {UNLIMITED: partial(load, spark, data, NO_BYTE_LIMIT)} if data.name == "orders" else {}
+    return {"ours": partial(load, spark, data, {}), "Parquet": partial(save, spark, data)} | tuned
 
 
 def run(bench):
     spark = session(bench)
-    for case, (name, settings) in CASES.items():
-        if bench.wants(case):
-            with session_settings(spark, settings):
-                measure(bench, spark, case, name)
+    for name in ("orders", "lineitem", "string-key"):
+        if not bench.wants(case := f"`{name}`"):
+            continue
+        data = bench.dataset(name)
+        times = long_race(
+            bench,
+            f"load, {case}",
+            contenders(spark, data),
+            expected=digest(data.path),
+            warm_up=contenders(spark, small(bench, data)),
+        )["load"]
+        bench.record("spark-load", case, times, against=["Parquet"])
+        if UNLIMITED in times:
+            bench.record("spark-load", f"{case}, {UNLIMITED}", times, against=["Parquet"], ours=UNLIMITED)

@@ -34,7 +34,7 @@ def run(bench):
             "aws.credentials.provider": "org.apache.hadoop.fs.s3a.SimpleAWSCredentialsProvider",
             "access.key": access["key"],
             "secret.key": access["secret"],
-            "input.stream.type": "classic",
+            "input.stream.type": "classic",  # Hadoop's default
         }
         spark = session(bench, {f"spark.hadoop.fs.s3a.{k}": v for k, v in s3a.items()}, jars="hadoop-aws")
         table = Catalog(minio.new_bucket(), storage_options=access).create_table(

@@ -27,6 +27,8 @@ from tests.benchmarks.suites._spark import checksum, parquet, scan, streamed
 
 ROUNDS = 7  # single rounds differ by up to a half
 SMALL_TASKS = {"spark.sql.files.maxPartitionBytes": "32m"}
+VECTORS = {"deletion-vectors.enabled": "true"}
+RIVALS = PEERS | {"Paimon with vectors": partial(Paimon, options=VECTORS)}
 
 
 def timed(work, lap):
@@ -58,11 +60,11 @@ def written(bench, spark, data, updates, options):
     return ours
 
 
-def check_each_reads_the_other(spark, theirs, ours):
-    expected = theirs.checksum()
-    assert checksum(read(spark, Catalog(theirs.folder).table("db.t"))) == expected
+def check_each_reads_the_other(spark, theirs, ours, expected):
+    for table in theirs:
+        assert checksum(read(spark, Catalog(table.folder).table("db.t"))) == table.checksum() == expected
     for table in ours:
-        assert Paimon(spark, table.data, table.folder).checksum() == table.checksum() == expected
+        assert Paimon(spark, table.data, table.folder).checksum() == expected
 
 
 def measure(bench, spark, data):
@@ -70,20 +72,23 @@ def measure(bench, spark, data):
     parquet(spark, data, data.after(updates)).write.parquet(str(plain))
     ours = written(bench, spark, data, updates, {"write-only": "true"})
     frames = {"ours": ours.read, "Parquet": partial(parquet, spark, data, plain)}
+    expected = checksum(frames["Parquet"]())
+    assert ours.checksum() == expected
 
     if bench.wants(case := f"`{data.name}`, unmerged"):
         beside_parquet(bench, spark, "spark-deltas", case, frames, data.schema.names)
 
     if bench.wants(case := f"`{data.name}`, beside the peers"):
-        names = PEERS if data.name == "orders" else ("Iceberg", "Delta")
-        peers = {name: PEERS[name](spark, data, bench.folder()) for name in names}
+        names = RIVALS if data.name == "orders" else ("Iceberg", "Delta")
+        peers = {name: RIVALS[name](spark, data, bench.folder()) for name in names}
         for peer in peers.values():
             peer.load()
             for path in updates:
                 peer.upsert(path)
-        vectors = written(bench, spark, data, updates, {"deletion-vectors.enabled": "true"})
-        if "Paimon" in peers:
-            check_each_reads_the_other(spark, peers["Paimon"], [ours, vectors])
+        vectors = written(bench, spark, data, updates, VECTORS)
+        assert vectors.checksum() == expected
+        if connectors := [peer for peer in peers.values() if isinstance(peer, Paimon)]:
+            check_each_reads_the_other(spark, connectors, [ours, vectors], expected)
         rivals = {"ours": ours, "ours with vectors": vectors} | peers
         times = race_scans(bench, {name: table.scan for name, table in rivals.items()})
         bench.record("spark-deltas-peers", case, times, against=peers)
@@ -93,6 +98,7 @@ def measure(bench, spark, data):
 
     if bench.wants(case := f"`{data.name}`, compacted"):
         ours.table.compact(full=True)
+        assert ours.checksum() == expected
         bench.record("spark-scan", f"{case}, narrow", race(bench, frames, [data.key[0], data.price]))
         beside_parquet(bench, spark, "spark-scan", f"{case}, wide", frames, data.schema.names)
 
