@@ -1,4 +1,4 @@
-"""Our table, Iceberg's and Delta's behind one interface, each peer in the set-ups that its docs offer."""
+"""Our table and the peers' behind one interface, each peer in the set-ups that its docs offer."""
 
 import re
 from datetime import timedelta

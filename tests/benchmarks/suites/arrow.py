@@ -2,6 +2,9 @@
 Then each reads all its rows into memory: for us and pypaimon-rust, a merge of the load and three deltas.
 The warm-up is the same work on a small table. DuckDB gives the expected rows.
 
+Three upserts are too few to make us compact. So one case takes ten in each round, on a new table, and gives
+their mean. We compact three times in those, and pypaimon-rust never: it leaves all eleven runs to its reads.
+
 | Contender | Set-up |
 |---|---|
 | Ours, pypaimon-rust | 4 buckets and zstd 1. Each writes its own table, and reads splits on threads |
@@ -10,12 +13,17 @@ The warm-up is the same work on a small table. DuckDB gives the expected rows.
 | The files | pyarrow reads the same columns of our files on threads, with no merge and no checksums |
 | Plain Parquet | pyarrow reads one zstd file of the resulting rows |
 
+The ten upserts miss their targets by those compactions, which are a third of our time: a `write-only` table
+takes 36% less, and meets both. In single runs, `num-sorted-run.compaction-trigger` at 8 saved 13%, at 10
+nothing, and `data-file.thin-mode` 7%.
+
 The merged read misses its targets because it copies. In a profile of 2 million `orders`, decoding takes
 about half of its CPU time, copying the rows into key order and spelling out dictionaries a third, and
 finding that order under a tenth. The long comment is nearly half of that copy. Text of few values is
 already merged as dictionaries. Filtering in place of reordering saved about a tenth, but gives up key
 order. Copying text by stretches saved nothing, and smaller blocks were slower. To be 2.5 times as fast as
-pypaimon-rust, the merge would have to cost almost nothing beyond reading the files.
+pypaimon-rust, the merge could add at most a quarter to two fifths to reading the files, and for `string-key`
+nothing.
 """
 
 from functools import partial

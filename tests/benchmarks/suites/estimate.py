@@ -4,6 +4,9 @@ file exists: an entry is a copy of a real file's with another size, and a merge 
 First a bucket of 1 GB takes 30 days of 70 KB commits, one every 5 minutes, through the rule that picks runs.
 Then 10,000 such buckets go on from there, out of step with each other, in a table on a local disk. Its
 commits, the planning of its compactions and its expiry are real. Expiry has no data files to delete.
+
+Most of the time goes to decoding manifests again, because they outgrow the metadata cache. With
+`LAKEHOUSE_CACHE_METADATA_MB=1024`, the three steps take 7 s in all, in a process of 460 MB.
 """
 
 from dataclasses import replace

@@ -1,22 +1,38 @@
 """A loaded table takes 50 upserts of 0.5% of its keys, each from a Parquet file, and is then scanned whole.
 The upserts, their compaction and the scan are timed. The rows must then equal DuckDB's.
 
-All contenders share one session: `local[cores]`, 8 GiB, twice as many shuffle partitions as cores, and
-zstd at level 1. Our table has that many buckets and otherwise the defaults, so writes compact when it is
-due. Iceberg and Delta run `MERGE INTO` with deletion vectors, and Iceberg in buckets: the
-[set-ups](#spark_set_ups) that were fastest in a trial on 2 million rows. Every tenth upsert they join
-their small files. Like us, they leave the loaded files alone. Paimon's connector and Hudi are absent:
-the builds for Spark 4 that were tried did not resolve from Maven Central.
+Spark has `local[cores]`, 8 GiB, twice as many shuffle partitions as cores, and zstd at level 1. Tables with
+buckets have that many. Iceberg and Delta share our session. No build of Paimon's connector or of Hudi for
+Spark 4.1 resolves from Maven Central, so they run on Spark 4.0, in a second process with the same settings
+and Kryo. On `orders` they have a race of their own against us. The other data sets race only the two quickest
+peers, so a win in bytes there is not held against the target.
+
+| Contender | [Set-up](#spark_set_ups) | Compaction |
+|---|---|---|
+| Ours, Paimon | The defaults; Paimon with its V2 writer | When a write finds it due |
+| Iceberg, Delta | `MERGE INTO` with deletion vectors; Iceberg in buckets | Small files, every tenth upsert |
+| Hudi | Merge-on-read with a bucket index and Parquet logs | Log files, every tenth upsert |
+
+Nobody rewrites the loaded files. Peers that never compact do better over so few upserts. In single laps on
+`orders`, beside our 34 s, Iceberg then took 101 s in place of 121, which is 3.0 times ours, and Hudi 192 s.
+They wrote 1.69 and 1.02 bytes per byte, and stored 383 and 386 MB.
 
 Bytes written are the growth of the table's folder, over the size of the upserts' files. Bytes stored are
-what remains after 30 of the versions were tagged and the others expired. Delta has no tags, and keeps
-all.
+what remains after 30 of the versions were tagged and the others expired. Delta and Hudi have no tags, and
+keep all 50 versions.
 
-Our bytes written miss their target because of compaction. The upserts' own files come to 0.8 of the
-input, and metadata to under 0.01. The other 2.15 are the 43 compactions that keep a bucket at five sorted
-runs, which is Paimon's default. The peers compact five times. With the same upserts,
-`num-sorted-run.compaction-trigger` at 8 gives 2.02, below both peers, and at 10 gives 1.93.
-`data-file.thin-mode` gives 2.73, and zstd at level 3 gives 2.86.
+Our bytes written miss their target because of compaction. On `orders`, the upserts' own files come to 0.8 of
+the input, and metadata to under 0.01. The other 2.15 are the 43 compactions that keep a bucket at five sorted
+runs, which is Paimon's default. Iceberg and Delta compact five times. On `string-key`, the format also stores
+each key twice, and the second copy is 28% of the loaded table.
+
+| With the same upserts | `orders`, written | `string-key`, written | `string-key`, stored |
+|---|---:|---:|---:|
+| `num-sorted-run.compaction-trigger` at 8 | 2.02 | | |
+| The same at 10 | 1.93 | 3.10 | 907 MB |
+| `data-file.thin-mode` | 2.73 | 2.97 | 676 MB |
+| Both of the last two | | 2.18 | 647 MB |
+| zstd at level 3 | 2.86 | | |
 
 Finished laps are kept, so the same command resumes a run. `LAKEHOUSE_BENCH_LAPS=1` stops after each lap.
 """

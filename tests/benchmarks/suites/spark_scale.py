@@ -1,7 +1,8 @@
 """A table of three `BIGINT` columns, with its keys in no order, at 10 and at 100 million rows: load, upsert
 of 5%, full compaction and scan, on Spark. Both sizes have twice as many buckets as cores, so that each
 task has ten times the rows. Both get a heap of 2 GiB. A task's memory is the peak resident size of the
-largest Python worker during the step, as Linux reports it. The scan starts no worker.
+largest Python worker during the step, as Linux reports it. The scan starts no worker, and the JVM's
+memory is not measured.
 
 Memory misses its target because the smaller table does not fill the write buffer. It is bounded all the
 same: without Spark, loading one bucket peaks at 385 MB for 2.5 million rows, 632 MB for 25 million and

@@ -1,7 +1,9 @@
 """Spark sums a hash of each row, in the session of [the headline](#spark_headline). Planning is timed too.
-A narrow scan has the first key column and the price, and a wide one every column. Plain Parquet is the
-same rows as Spark writes them. Ours are first scanned with three uniform 5% upserts unmerged, beside the
-peers' merge-on-read tables after the same upserts, and then after a full compaction.
+Of a text only the length is hashed; our tables are checked byte for byte outside the timing. A narrow scan
+has the first key column and the price, and a wide one every column. Plain Parquet is the same rows as Spark
+writes them. Ours are first scanned with three uniform 5% upserts unmerged, beside the peers' merge-on-read
+tables after the same upserts, and then after a full compaction. Paimon's connector and Hudi join on `orders`.
+There the connector also reads our tables, and we its, with deletion vectors and without.
 
 A figure is the median of seven rounds. "Small tasks" sets `spark.sql.files.maxPartitionBytes` to 32 MB for
 both sides.
@@ -11,9 +13,16 @@ of which the last has half the rows and runs alone. Packed evenly, they take Par
 in place of deltas, reading without checksums or vectored I/O, and row groups of a million rows each changed
 that by a tenth or less.
 
-The unmerged scan runs two jobs. One finds the superseded records from the keys, in 0.6 s, which is most of
-the gap to Iceberg: it has found them while writing. Then Spark's own scan skips them. Finding them by a
-sort alone, with no merge, saved nothing, and merging whole rows in Arrow in place of both jobs takes 7.7 s.
+The unmerged scan runs two jobs. One finds the superseded records from the keys, which Iceberg and Delta have
+done while writing. Then Spark's own scan skips them. On `orders` the first job takes 0.6 s, and on
+`string-key` twice that, of which decoding the keys is three tenths and ordering them four. That is most of
+the gap to Iceberg. Finding the records by a sort alone, with no merge, saved nothing, and merging whole rows
+in Arrow in place of both jobs takes 7.7 s.
+
+With deletion vectors there is no first job. In a trial on `orders`, ours took 2.75 s and Iceberg 2.46 s.
+Planning and reading the vectors, at 0.14 s, is half of that gap, and the rest lies in Spark's own Parquet
+scan, where Iceberg has its own reader. Applying no vectors at all, skipping checksums and batches of 16,384
+rows saved nothing. Small tasks saved 5%.
 """
 
 from functools import partial

@@ -1,5 +1,7 @@
-"""Chooses the peers' set-ups for [the headline](#spark_headline): in its session, each takes three uniform
-upserts of 0.5% of `orders`. Iceberg in buckets joins bucket by bucket, and shuffles only the upsert.
+"""Chooses the peers' set-ups for [the headline](#spark_headline): in its sessions, each takes three uniform
+upserts of 0.5% of `orders`. Iceberg in buckets joins bucket by bucket, and shuffles only the upsert. Paimon's
+copy-on-write is a full compaction in every commit. Two pairs tie: of those the headline has Iceberg's newer
+format, and Hudi's Parquet logs, which are compressed as the others' files are.
 """
 
 from functools import partial
