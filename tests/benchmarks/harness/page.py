@@ -1,7 +1,6 @@
 """docs/performance.md and its chart, from the stored figures and the suites' docstrings."""
 
 import ast
-import textwrap
 from pathlib import Path
 
 from tests.benchmarks.harness import results
@@ -93,6 +92,5 @@ def _method(suite, run):
     versions = ", ".join(f"{name} {version}" for name, version in sorted(run.versions.items()))
     size = "" if run.rows == ROWS else f" --rows {run.rows}"
     rounds = "" if run.rounds == ROUNDS else f" --rounds {run.rounds}"
-    note = f"\n{textwrap.fill(run.note, 118)}" if run.note else ""
     command = f'`make bench BENCH_ARGS="{suite}{size}{rounds}"`'
-    return f"### {suite}\n\n{text}\n\n{command}. Measured {run.date}: {run.machine}; {versions}.{note}"
+    return f"### {suite}\n\n{text}\n\n{command}. Measured {run.date}: {run.machine}; {versions}."

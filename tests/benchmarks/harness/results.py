@@ -42,7 +42,6 @@ class Run:
     rounds: int
     versions: dict[str, str]
     figures: list[Figure]
-    note: str | None = None  # how the figures were taken, if not by the suite as it is now
 
 
 def machine():
@@ -71,7 +70,7 @@ def store(suite, run, *, keep_others):
         first = old.date.partition(" to ")[0] if len(figures) > len(run.figures) else run.date
         dates = " to ".join(sorted({first, run.date}))
         run = replace(run, date=dates, versions=old.versions | run.versions, figures=list(figures.values()))
-    head = json.dumps({name: value for name, value in asdict(run).items() if value and name != "figures"})
+    head = json.dumps({name: value for name, value in asdict(run).items() if name != "figures"})
     lines = ",\n".join(json.dumps(asdict(_rounded(figure)), ensure_ascii=False) for figure in run.figures)
     FOLDER.mkdir(exist_ok=True)
     (FOLDER / f"{suite}.json").write_text(f'{head[:-1]}, "figures": [\n{lines}\n]}}\n')
