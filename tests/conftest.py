@@ -1,6 +1,7 @@
 """Settings and fixtures that every test shares."""
 
 import os
+import signal
 import sys
 from collections import Counter
 
@@ -16,6 +17,11 @@ os.environ.update(
     DAGSTER_DISABLE_TELEMETRY="1",
     AWS_EC2_METADATA_DISABLED="true",
 )
+
+# A shell's background job ignores SIGINT, and Dagster copies that to SIGTERM. Processes that tests start
+# would inherit both, and could not be stopped.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "repeatable", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]

@@ -79,7 +79,7 @@ def _backlog(bench, source):
 
     times = bench.race({"both": both}, expected=count * 100)
     values = {name: by_name["both"] for name, by_name in times.items()}
-    bench.report(f"{source.name}: a backlog", f"{count * 100:,} changes", values)
+    bench.record("backlog", f"{source.name}, {count * 100:,} changes", values)
     start = time.perf_counter()
     rows = _sync(source.catalog.warehouse, source.url, reload=["t"])
     bench.report(f"{source.name}: a full load", f"{rows:,} rows", {"ours": time.perf_counter() - start})

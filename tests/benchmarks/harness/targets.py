@@ -59,5 +59,6 @@ TARGETS = {
     "lookup": faster("One warm lookup", 50, "a filtered read of Parquet"),
     "lookup-join": faster("Warm lookup join of 100,000 facts", 3, "Spark's own join"),
     "refresh": faster("Refreshing a materialized join", 5, "a rebuild"),
+    "backlog": at_most("A database's backlog", 1.5, "only decoding it"),
     "start-up": soon_after("Starting up", 0.3, "importing pyarrow"),
 }

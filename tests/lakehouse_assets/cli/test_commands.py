@@ -76,7 +76,6 @@ def test_follow_outlives_a_bad_file_and_ends_on_an_interrupt(feed, tmp_path):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # noqa: PLW1509 (a background job ignores it)
     ) as process:
         try:
             assert json.loads(process.stdout.readline())["changes"] == 1

@@ -118,7 +118,7 @@ main()
             assert (process.stdout.readline(), catalog.tables()) == (b"held\n", ["db.t"])
             process.send_signal(signal.SIGTERM)
             seen += drained(ours)
-            assert process.wait(60) == 143
+            assert process.wait(60) == 143, seen.decode()
         finally:
             process.kill()
     assert (b"Interrupted" in seen, b"Traceback" in seen, catalog.tables()) == (True, False, [])
