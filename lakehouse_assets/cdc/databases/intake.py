@@ -171,6 +171,23 @@ class Intake:
         for block in blocks:
             self.pending.add(block)
 
+    def add(self, tap: Tap, decoded: Decoded) -> None:
+        """Take changes that did not come from the log. They follow all that has been taken so far."""
+        self.decode()
+        arrivals = self._arrivals + 1 + np.arange(int(decoded.items.max(initial=0)) + 1)
+        self._arrivals, self.dirty = int(arrivals[-1]), True
+        self.pending.add(self._block(tap, decoded, arrivals, np.full(len(arrivals), self.state.time_ms)))
+
+    def blocks(self, schema: TableSchema) -> Iterator[pa.Table]:
+        """The changes that wait for the commit, under the table's names and with the stamps of `order`."""
+        self.decode()
+        return (_named(block, schema) for block in self.pending)
+
+    def layout(self, tap: Tap) -> Layout:
+        """How a feed's rows become the table's."""
+        tap.layout = tap.layout or columns.fit(self.mirror, tap.feed)
+        return tap.layout
+
     def commit(self, position: Position) -> None:
         """Commit everything taken so far, as the state at a transaction's end."""
         mirror, feeds = self.mirror, self.state.feeds
@@ -179,7 +196,7 @@ class Intake:
         plan = mirror.plan(overwrite=self._truncated)
         for tap in self.taps:
             tap.layout = layout_of(mirror, tap.feed, plan.schema)
-        blocks: Iterator[pa.Table] = (_named(block, plan.schema) for block in self.pending)
+        blocks = self.blocks(plan.schema)
         if self._incomplete:
             settled = all(feed.position >= max(feed.loaded, feed.fetched) for feed in feeds)
             blocks = filling.filled(
@@ -264,9 +281,13 @@ class Intake:
 
     def _convert(self, tap: Tap, items: Sequence[Any], arrivals: Ints, times: Ints) -> pa.Table:
         assert tap.decoder is not None
-        layout = tap.layout = tap.layout or columns.fit(self.mirror, tap.feed)
-        reading = layout.reading()
-        decoded = tap.decoder(items, reading)
+        reading = self.layout(tap).reading()
+        block = self._block(tap, tap.decoder(items, reading), arrivals, times)
+        self.mirror.warn(*sorted(reading.warnings))
+        return block
+
+    def _block(self, tap: Tap, decoded: Decoded, arrivals: Ints, times: Ints) -> pa.Table:
+        layout = self.layout(tap)
         changes = int((decoded.kinds != UPDATE_BEFORE).sum())
         if layout.lacks(decoded.rows.schema):
             layout = tap.layout = columns.fit(self.mirror, tap.feed, layout.found(decoded.rows.schema))
@@ -291,7 +312,6 @@ class Intake:
         )
         block = _numbered(layout.cast(layout.shape(events)), layout)
         self._incomplete |= any(name.startswith(order.UNSENT) for name in block.column_names)
-        self.mirror.warn(*sorted(reading.warnings))
         self._changes += changes
         return block
 

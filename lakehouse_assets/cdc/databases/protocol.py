@@ -32,6 +32,13 @@ class PositionLost(NotFound):
     """The server no longer has its log from a position."""
 
 
+class Diverged(PositionLost):
+    """The server's history no longer holds a position, as after a restore or a failover that lost changes.
+
+    The sync tags the table and loads it again. The text completes "Loaded again, because".
+    """
+
+
 class Busy(Unavailable):
     """Another sync is reading the log, and the server lets only one."""
 
@@ -55,6 +62,7 @@ class SourceTable(msgspec.Struct, frozen=True, omit_defaults=True):
     identity: tuple[str, ...] | None = None  # the columns whose old values the log holds; None is all
     detail: dict[str, str] = {}  # whatever else the database wants back in `compare`, `read` and `log`
     documents: bool = False  # `columns` are only those that it is sure of, and its rows bring the others
+    deferrable: bool = False  # two rows may share the key until their transaction ends
 
     @property
     def schema(self) -> pa.Schema:
@@ -63,7 +71,10 @@ class SourceTable(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Wanted(NamedTuple):
-    """A table to mirror. With `append_only` it needs no key, and only its inserts matter."""
+    """A table to mirror. With `append_only`, only its inserts matter.
+
+    Otherwise the log must hold whole old rows if the table has no key, or a deferrable one.
+    """
 
     table: SourceTable
     append_only: bool = False
@@ -75,7 +86,8 @@ class Decoded(NamedTuple):
     `kinds` are those of `storage_core.format.schema`. An update is an UPDATE_AFTER row, directly after an
     UPDATE_BEFORE row if the log has old values; it must have them if the key changed. In an UPDATE_BEFORE or
     DELETE row, whatever the log lacks is null. `items` is the index of the item that each row came from.
-    `unsent` marks, by column, the values that the log leaves out because they are unchanged.
+    `unsent` marks, by column, the values that the log leaves out because they are unchanged. A value that its
+    column cannot hold is null, and its text is in a further column, as `cdc.unfit` describes.
     """
 
     rows: pa.Table
@@ -242,7 +254,8 @@ class Database(ABC):
     def snapshot(self, table: SourceTable, reading: Reading) -> Generator[pa.Table, None, Position]:
         """Like `read`, all rows, and then the position at which they were exactly those.
 
-        An append-only table needs this, since it would keep a row twice that a chunk and the log both gave.
+        A table needs this if it has no key that is sure to be unique at every moment. It could not tell a
+        row that a chunk and the log both gave from two rows.
         """
         raise Unsupported(
             f"{qualified(table.origin)} cannot be loaded exactly without a key. Declare its primary_key."
@@ -272,6 +285,10 @@ class Database(ABC):
         """
         return Difference(now, self.compare(known, now.columns).dropped)
 
+    def carry_over(self, known: SourceTable, now: SourceTable) -> SourceTable:
+        """The definition for a reload that no user asked for, in which columns keep their types."""
+        return now
+
     def is_renamed(self, known: SourceTable, now: SourceTable) -> bool:
         """Whether a table is a known one under another name. False if the log reports renames."""
         return False
@@ -282,7 +299,7 @@ class Database(ABC):
 
     @abstractmethod
     def check_position(self, position: Position) -> None:
-        """Raise `PositionLost` unless `log` can start here."""
+        """Raise `PositionLost` or `Diverged` unless `log` can start here. `log` may raise them too."""
 
     def retained_bytes(self, position: Position | None = None) -> int | None:
         """How much log the server keeps for this sync, or would for one at `position`.

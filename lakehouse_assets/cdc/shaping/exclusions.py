@@ -1,0 +1,43 @@
+"""Catching a misspelt name in `exclude_columns` before the column that it was meant to keep out is stored."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterable
+
+from lakehouse_assets.cdc.spec import TableSpec, excludes
+from storage_core.errors import InvalidInput, suggest
+
+# The similarity from which a name counts as a misspelling: "pasword" has 0.93 with "password".
+_NEAR = 0.75
+
+
+def matched(spec: TableSpec, columns: Iterable[str]) -> set[str]:
+    """The literal exclusions that name one of some source columns, in lower case."""
+    return {name.casefold() for name in _literals(spec)} & {name.casefold() for name in columns}
+
+
+def check(spec: TableSpec, columns: Collection[str], ever: Collection[str], *, has_schema: bool) -> None:
+    """Refuse a literal exclusion that matches none of `columns`, and is not among those that `ever` matched.
+
+    A source with no schema may bring the column later, so there only a name that nearly matches is refused.
+    """
+    known = matched(spec, columns).union(ever)
+    kept = {_letters(name): name for name in columns if not excludes(spec, name)}
+    for name in _literals(spec):
+        if name.casefold() in known:
+            continue
+        near = difflib.get_close_matches(_letters(name), kept, n=1, cutoff=_NEAR)
+        if near or has_schema:
+            hint = f"Did you mean {kept[near[0]]!r}?" if near else suggest(name, kept.values())
+            raise InvalidInput(
+                f"exclude_columns names {name!r}, but the source has no such column, so nothing is stored. "
+                f"{hint} If the column is yet to come, exclude the pattern {name + '*'!r}."
+            )
+
+
+def _literals(spec: TableSpec) -> list[str]:
+    return [name for name in spec.exclude_columns if not re.search(r"[*?\[]", name)]
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
