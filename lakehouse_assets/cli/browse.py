@@ -67,10 +67,11 @@ def tables(tables: Tables = None, *, warehouse: Warehouse, output: Output = Form
 def kind_of(options: Mapping[str, str]) -> str:
     """What a table with these options is: "index", "materialized" or "table"."""
     from lakehouse_assets.index.definition import OF
+    from storage_core.format.materialized import QUERY_OPTION
 
     if OF in options:
         return "index"
-    return "materialized" if any(key.startswith("lakehouse.materialized.") for key in options) else "table"
+    return "materialized" if QUERY_OPTION in options else "table"
 
 
 def _describe(catalog: "Catalog", name: str) -> tuple[Record, LakehouseError | None]:

@@ -12,15 +12,15 @@ from lakehouse_assets.sql.columns import core_text, definitions, read_column, re
 from lakehouse_assets.sql.cursor import Cursor, whole
 from lakehouse_assets.sql.insert import emptied
 from lakehouse_assets.sql.partitions import read_spec, spec_filter
-from lakehouse_assets.sql.properties import check_rows_stay, check_settable
+from lakehouse_assets.sql.properties import check_settable
 from lakehouse_assets.sql.pushdown import find_field
 from lakehouse_assets.sql.session import Name, Session
-from lakehouse_assets.sql.sources import QUERY_OPTION
 from lakehouse_assets.sql.targets import open_target
 from lakehouse_assets.sql.tokens import Tokens
 from storage_core import InvalidInput, NotFound, Table, Unsupported
 from storage_core.engine import definition, history_of
 from storage_core.errors import about, suggest
+from storage_core.format.materialized import QUERY_OPTION
 from storage_core.format.schema import TableSchema
 from storage_core.format.types import Field, Type
 from storage_core.history.alter import Alteration, alter
@@ -56,10 +56,6 @@ def alter_table(session: Session, cursor: Cursor) -> pa.Table:
         change = _Reader(cursor, schema).read()
         cursor.end()
         check_settable(change.options)
-        if QUERY_OPTION in schema.options.raw:
-            check_rows_stay(change.options)
-            if change.add or change.drop or change.rename or change.widen:
-                raise Unsupported("its columns are its query's. Use ALTER MATERIALIZED TABLE ... AS SELECT.")
         alter(history_of(table), change)
     return results.NOTHING
 

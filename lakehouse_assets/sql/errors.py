@@ -2,6 +2,7 @@
 
 import re
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -27,6 +28,23 @@ def reported() -> Iterator[None]:
         if "pyspark" in sys.modules and (error := as_lakehouse_error(failure)):
             raise error from None
         raise
+
+
+@contextmanager
+def unlogged() -> Iterator[None]:
+    """Keep PySpark from logging this thread's errors with their stacks, where an error is only an answer."""
+    from pyspark.logger import PySparkLogger
+
+    logger, thread = PySparkLogger.getLogger("SQLQueryContextLogger"), threading.get_ident()
+
+    def of_another_thread(_: object) -> bool:
+        return threading.get_ident() != thread
+
+    logger.addFilter(of_another_thread)
+    try:
+        yield
+    finally:
+        logger.removeFilter(of_another_thread)
 
 
 def as_lakehouse_error(failure: Exception) -> LakehouseError | None:

@@ -16,6 +16,7 @@ from lakehouse_assets.spark.actions import run_action
 from lakehouse_assets.spark.frames import from_arrow, from_tasks
 from lakehouse_assets.spark.reader import read_paths
 from lakehouse_assets.spark.session import is_classic
+from lakehouse_assets.sql.errors import unlogged
 from lakehouse_assets.sql.path_pushdown import Narrowed
 from lakehouse_assets.sql.planning import Given, Plan, plan_query
 from lakehouse_assets.sql.pushdown import Need
@@ -58,7 +59,8 @@ def planned_frame(reads: Reads, plan: Plan, *, prefix: str = "") -> DataFrame:
 
     def narrowest() -> DataFrame:
         if paths := plan.narrowed(reads):
-            with suppress(AnalysisException):  # Then Spark's message is about the query as it was written.
+            # If this fails, Spark's message is to be about the query as it was written.
+            with suppress(AnalysisException), unlogged():
                 return analysed(paths.needs, paths)
         return analysed(needs)
 

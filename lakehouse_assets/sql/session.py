@@ -5,8 +5,9 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 from zoneinfo import ZoneInfo
 
 from lakehouse_assets import engines
@@ -80,6 +81,27 @@ class Session:
         """The session's time zone, unless Python has no such one."""
         return zone_named(self.setting(ZONE) or "UTC")
 
+    def in_zone(self, name: str, scope: ExitStack) -> "Session":
+        """A session like this one in another time zone. Spark's is copied, since threads may share it."""
+
+        def start() -> "SparkSession":
+            from lakehouse_assets.spark.session import is_classic
+
+            spark: Any = self.spark
+            if self.zone and self.zone == zone_named(name):
+                return self.spark
+            if is_classic(spark):
+                copy = type(spark)(spark.sparkContext, spark._jsparkSession.cloneSession())
+            else:
+                copy = spark.cloneSession()
+                scope.callback(copy.client.close)
+                scope.callback(copy.client.release_session)
+            return cast("SparkSession", copy)
+
+        zoned = Session(self.catalog, start, self.database)
+        zoned.set(ZONE, name)
+        return zoned
+
     def moment(self, value: Any) -> dt.datetime:
         """A time given as epoch milliseconds, as text or as a datetime. With no zone it is the session's."""
         try:
@@ -151,8 +173,8 @@ def zone_named(name: str) -> dt.tzinfo | None:
     if name.removeprefix("Etc/") in ("UTC", "GMT", "Z", "+00:00"):
         return dt.UTC
     try:
-        if re.fullmatch(r"[+-]\d\d:\d\d", name):
-            return dt.datetime.fromisoformat(f"2000-01-01T00:00{name}").tzinfo
+        if offset := re.fullmatch(r"(?:UTC)?([+-]\d\d:\d\d)", name):
+            return dt.datetime.fromisoformat(f"2000-01-01T00:00{offset[1]}").tzinfo
         return ZoneInfo(name) if "/" in name else None
     except (KeyError, OSError, ValueError):
         return None

@@ -16,9 +16,10 @@ from lakehouse_assets.sql.properties import MATERIALIZED
 from lakehouse_assets.sql.references import QUERY_STARTS
 from lakehouse_assets.sql.results import rows
 from lakehouse_assets.sql.session import Session
-from lakehouse_assets.sql.sources import OF_ROWS, QUERY_OPTION, Reads, Source
+from lakehouse_assets.sql.sources import OF_ROWS, Reads, Source
 from lakehouse_assets.sql.targets import column_named
 from storage_core.errors import NotFound, about, suggest
+from storage_core.format.materialized import QUERY_OPTION
 from storage_core.format.options import Option, Options
 from storage_core.format.partitions import describe as partition_text
 from storage_core.format.types import STRING, Field, field_from_arrow

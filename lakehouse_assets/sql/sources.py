@@ -16,13 +16,12 @@ from lakehouse_assets.sql.tokens import Tokens, compose, dotted
 from storage_core import InvalidInput, NotFound, Table, Unsupported
 from storage_core.engine import history_of
 from storage_core.errors import about, suggest
+from storage_core.format.materialized import QUERY_OPTION
 from storage_core.format.types import Field
 from storage_core.history.history import History
 from storage_core.history.view import View
 from storage_core.read.system import system_table
 
-# The option that holds the query of a materialized table.
-QUERY_OPTION = "lakehouse.materialized.query"
 # The primary key of a materialized table that was declared with none. `SELECT *` leaves it out.
 ROW_KEY = "_row_key"
 # The system tables that hold the table's rows, and not facts about them.

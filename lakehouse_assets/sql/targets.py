@@ -12,11 +12,12 @@ from lakehouse_assets.index.definition import OF
 from lakehouse_assets.sql.cursor import Cursor
 from lakehouse_assets.sql.pushdown import find_field
 from lakehouse_assets.sql.session import Name, Session
-from lakehouse_assets.sql.sources import QUERY_OPTION, Reads
+from lakehouse_assets.sql.sources import Reads
 from storage_core import Commit, CommitConflict, InvalidInput, SnapshotExpired, Table, Unsupported
 from storage_core.engine import commit_write, history_of, plan_write
-from storage_core.errors import suggest
+from storage_core.errors import about, suggest
 from storage_core.format.features import check_writable
+from storage_core.format.materialized import check_write
 from storage_core.format.schema import TableSchema
 from storage_core.format.types import Field
 from storage_core.history.view import View
@@ -99,11 +100,8 @@ def open_target(session: Session, name: Name) -> Target:
 
 def check_not_derived(name: str, schema: TableSchema) -> None:
     """Refuse to change rows that only a refresh may."""
-    if QUERY_OPTION in schema.options.raw:
-        raise Unsupported(
-            f"{name} is a materialized table, whose rows come from its query. Change its inputs, then "
-            f"run ALTER MATERIALIZED TABLE {name} REFRESH."
-        )
+    with about(name):
+        check_write(schema)
     if source := schema.options.raw.get(OF):
         raise Unsupported(f"{name} is a lookup index, whose rows come from {source}. Change that.")
 

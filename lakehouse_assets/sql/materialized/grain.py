@@ -12,6 +12,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from lakehouse_assets.spark.session import is_classic
 from lakehouse_assets.sql.assigning import null_of, spark_type
+from lakehouse_assets.sql.errors import unlogged
 from lakehouse_assets.sql.materialized.shape import NeedsFull, Origin, Select
 from lakehouse_assets.sql.queries import frame
 from lakehouse_assets.sql.sources import ROW_KEY, Reads, Source
@@ -133,7 +134,8 @@ def _row_wise(reads: Reads, select: Select, items: Sequence[Tokens]) -> bool:
     given = {relation.key: no_rows(reads.session.spark, relation.source) for relation in select.relations}
     first = [quoted(select.relations[0].alias)]
     try:
-        frame(reads, compose("SELECT ?, ?.* FROM ?", joined(items, ","), first, select.tables), given)
+        with unlogged():
+            frame(reads, compose("SELECT ?, ?.* FROM ?", joined(items, ","), first, select.tables), given)
     except AnalysisException:
         return False
     return True

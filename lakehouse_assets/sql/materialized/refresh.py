@@ -29,13 +29,9 @@ from lakehouse_assets.sql.materialized.status import (
     outdated,
     plan_of,
     used_columns,
+    written_by_others,
 )
-from lakehouse_assets.sql.materialized.stored import (
-    PROGRESS,
-    Reflected,
-    Stored,
-    stored_in,
-)
+from lakehouse_assets.sql.materialized.stored import Reflected, Stored, stored_in, zone_text
 from lakehouse_assets.sql.queries import planned_frame
 from lakehouse_assets.sql.session import ZONE, Name, Session
 from lakehouse_assets.sql.sources import ROW_KEY, Reads
@@ -53,14 +49,14 @@ from storage_core import (
 )
 from storage_core.engine import commit_write, definition, plan_write
 from storage_core.errors import about
+from storage_core.format.materialized import PROGRESS, QUERY_OPTION
 from storage_core.format.schema import ROW_KIND
 from storage_core.format.types import STRING, Field
 from storage_core.history.view import View
 
 _ATTEMPTS = 5
-# Rows that were computed under other values of these could differ.
-_SETTINGS = (ZONE, "spark.sql.ansi.enabled")
-_OTHER_SETTINGS = "Spark's time zone or ANSI mode is not that of the last refresh"
+_ANSI = "spark.sql.ansi.enabled"
+_OTHER_SETTINGS = "Spark's ANSI mode is not that of the last refresh"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,17 +95,21 @@ class _Refresh:
     def __init__(
         self, session: Session, name: str, stored: Stored | None, layout: Definition | None, scope: ExitStack
     ) -> None:
-        self._session, self._name, self._layout = session, name, layout
+        self._caller, self._name, self._layout = session, name, layout
         catalog = session.catalog
         self._table = session.table(Name(name)) if layout is None or catalog.has_table(name) else None
         self._old = stored_in(self._table) if self._table else None
-        self._stored = stored or self._old or Stored("")
-        self._options = self._stored.options_since(self._old)
         # Read before the inputs, so that it is never ahead of them.
         self._text = self._table.progress(PROGRESS) if self._table else None
         self._reflected = Reflected.parse(self._text)
+        stored = stored or self._old or Stored("")
+        # A definition that names no time zone keeps that of its rows, and a new one takes the caller's.
+        known = next((it.zone for it in (stored, self._old, self._reflected) if it and it.zone), None)
+        zone = known or zone_text(str(session.spark.conf.get(ZONE)))
+        self._stored, self._session = replace(stored, zone=zone), session.in_zone(zone, scope)
+        self._options = self._stored.options_since(self._old)
         check_no_cycle(catalog, name, self._stored)
-        self._reads = Reads(session)
+        self._reads = Reads(self._session)
         self._plan, self._sources = plan_of(self._reads, self._stored)
         self._tables = {source.name: source for source in self._sources.values()}
         for source in self._tables.values():
@@ -149,8 +149,10 @@ class _Refresh:
         if reason := outdated(self._reflected, self._stored, self._inputs):
             return reason
         assert self._reflected is not None
-        # Before Spark has started they are unknown, and starting it is too much for a table that is current.
-        if any(map(self._session.setting, _SETTINGS)) and self._reflected.settings != self._settings:
+        if self._table and (reason := written_by_others(self._table)):
+            return reason
+        # Before Spark has started it is unknown, and starting Spark is too much for a table that is current.
+        if self._caller.setting(_ANSI) and self._reflected.settings != self._settings:
             return _OTHER_SETTINGS
         return self._stored.volatile and f"its query uses {self._stored.volatile}"
 
@@ -177,8 +179,7 @@ class _Refresh:
 
     @property
     def _settings(self) -> str:
-        values = [str(self._session.spark.conf.get(key)) for key in _SETTINGS]
-        return " ".join([str(self._session.zone or values[0]), *map(str.lower, values[1:])])
+        return f"{self._stored.zone} {str(self._caller.spark.conf.get(_ANSI)).lower()}"
 
     def _analysis(self) -> tuple[list[Select], Grain]:
         selects = outline(self._plan.tokens, self._sources)
@@ -273,7 +274,9 @@ class _Refresh:
         name = f"refresh-{uuid.uuid4().hex}"
         branch = table.create_branch(name)
         try:
-            branch.alter(**alterations(branch, self._fields), options=self._options)
+            # The columns of a table that has a query cannot be altered.
+            branch.alter(**alterations(branch, self._fields), options={QUERY_OPTION: None})
+            branch.alter(options=self._options | {QUERY_OPTION: self._stored.query})
             rows = self._overwrite(branch, df, progress).rows
             return replace(table.fast_forward(name, force=True), rows=rows)
         finally:

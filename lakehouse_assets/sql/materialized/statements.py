@@ -15,10 +15,10 @@ from lakehouse_assets.sql.errors import reported
 from lakehouse_assets.sql.materialized.status import due_tables
 from lakehouse_assets.sql.materialized.stored import MODES, Stored, stored_in
 from lakehouse_assets.sql.session import Name, Session
-from lakehouse_assets.sql.sources import QUERY_OPTION
 from lakehouse_assets.sql.tokens import render
 from storage_core import InvalidInput, LakehouseError, Unsupported
 from storage_core.errors import about
+from storage_core.format.materialized import QUERY_OPTION
 
 if TYPE_CHECKING:
     from lakehouse_assets.sql.materialized.refresh import Refreshed
@@ -95,8 +95,11 @@ def refresh_materialized_tables(session: Session, database: str | None = None) -
 
 
 def _read_setting(cursor: Cursor, stored: Stored, otherwise: str) -> Stored:
-    word = cursor.take("FRESHNESS", "REFRESH_MODE") or cursor.fail(f"FRESHNESS, REFRESH_MODE or {otherwise}")
+    words = ("FRESHNESS", "REFRESH_MODE", "TIME ZONE")
+    word = cursor.take(*words) or cursor.fail(f"{', '.join(words)} or {otherwise}")
     cursor.take("=")
+    if word == "TIME ZONE":
+        return stored.in_zone(cursor.string())
     if word == "REFRESH_MODE":
         return replace(stored, mode=cursor.expect(*map(str.upper, MODES)).lower())
     if (freshness := cursor.duration()) < dt.timedelta(seconds=1):

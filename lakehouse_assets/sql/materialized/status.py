@@ -4,17 +4,22 @@ import datetime as dt
 import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from graphlib import TopologicalSorter
 
 from lakehouse_assets.positions import Seen
 from lakehouse_assets.sql.create import Definition
-from lakehouse_assets.sql.materialized.stored import PROGRESS, Input, Reflected, Stored, stored_in
+from lakehouse_assets.sql.materialized.stored import Input, Reflected, Stored, stored_in
 from lakehouse_assets.sql.planning import Plan, plan_query
-from lakehouse_assets.sql.properties import check_rows_stay, check_settable
+from lakehouse_assets.sql.properties import check_settable
 from lakehouse_assets.sql.session import Session
-from lakehouse_assets.sql.sources import QUERY_OPTION, Reads, Source
-from storage_core import Catalog, InvalidInput, LakehouseError, Table
-from storage_core.format.snapshot import from_millis
+from lakehouse_assets.sql.sources import Reads, Source
+from storage_core import Catalog, InvalidInput, LakehouseError, NotFound, Table
+from storage_core.format.materialized import PROGRESS, QUERY_OPTION, check_rows_stay
+from storage_core.format.options import Options
+from storage_core.format.snapshot import from_millis, properties
+from storage_core.format.validation import option_texts
+from storage_core.history.carried import VERSION
 
 _DEFAULT_FRESHNESS = dt.timedelta(minutes=30)
 
@@ -57,8 +62,19 @@ def outdated(reflected: Reflected | None, stored: Stored, inputs: Mapping[str, I
         return "it has not been computed"
     if reflected.query != stored.fingerprint or reflected.inputs.keys() != inputs.keys():
         return "its query has changed"
+    if stored.zone not in (None, reflected.zone):
+        return "its time zone has changed"
     altered = (name for name, now in inputs.items() if now.columns != reflected.inputs[name].columns)
     return next((f"the columns of {name} have changed" for name in altered), None)
+
+
+def written_by_others(table: Table) -> str | None:
+    """Why the rows are not the query's, if another engine has changed them since the last refresh."""
+    with suppress(NotFound):
+        version = table.data_version()
+        if version and VERSION not in properties(table.snapshot(int(version.partition(":")[0]))):
+            return "another engine has written to it"
+    return None
 
 
 def changed_inputs(reflected: Reflected, inputs: Mapping[str, Input]) -> list[str]:
@@ -84,10 +100,10 @@ def staleness(catalog: Catalog, name: str, declared: Stored | None = None) -> st
     stored, reflected = declared or stored_in(table), Reflected.parse(table.progress(PROGRESS))
     if reflected is None or reflected.query != stored.fingerprint:  # Its inputs need not even exist yet.
         return outdated(reflected, stored, {})
-    reads = Reads(Session(catalog))
+    stored, reads = replace(stored, zone=stored.zone or stored_in(table).zone), Reads(Session(catalog))
     plan, sources = plan_of(reads, stored)
     inputs = input_states(sources, used_columns(reads, plan, sources))
-    if reason := outdated(reflected, stored, inputs):
+    if reason := outdated(reflected, stored, inputs) or written_by_others(table):
         return reason
     if changed := changed_inputs(reflected, inputs):
         return f"{changed[0]} has changed"
@@ -122,7 +138,7 @@ def check_layout(layout: Definition) -> None:
     if outside := [name for name in layout.partition_by if name.lower() not in key]:
         raise InvalidInput(f"its partition column {outside[0]!r} must be part of its primary key.")
     check_settable(layout.options)
-    check_rows_stay(layout.options)
+    check_rows_stay(Options(option_texts(layout.options)))
 
 
 def check_no_cycle(catalog: Catalog, name: str, stored: Stored) -> None:

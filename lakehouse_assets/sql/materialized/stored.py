@@ -4,7 +4,7 @@ import datetime as dt
 import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import msgspec
@@ -12,20 +12,23 @@ import msgspec
 from lakehouse_assets.positions import Seen
 from lakehouse_assets.sql.properties import MATERIALIZED
 from lakehouse_assets.sql.references import find_references, without_shorthand
-from lakehouse_assets.sql.sources import QUERY_OPTION
+from lakehouse_assets.sql.session import zone_named
 from lakehouse_assets.sql.tokens import Token, lex, statements, string_value
 from storage_core import InvalidInput, Table, Unsupported
 from storage_core.engine import definition
 from storage_core.errors import about
 from storage_core.format import option_values
+from storage_core.format.materialized import PROGRESS, QUERY_OPTION
 from storage_core.format.schema import TableSchema
+from storage_core.read.sql_text import literal
 
-PROGRESS = "materialized"
 MODES = ("continuous", "scheduled", "full")
 # As in Flink, a table that may be this stale is refreshed by the clock.
 SCHEDULED_FROM = dt.timedelta(minutes=30)
 
-_DATABASE, _FRESHNESS, _MODE = (MATERIALIZED + key for key in ("database", "freshness", "mode"))
+_DATABASE, _FRESHNESS, _MODE, _ZONE = (
+    MATERIALIZED + key for key in ("database", "freshness", "mode", "time-zone")
+)
 _CLOCK = {
     *("CURRENT_DATE", "CURRENT_TIMESTAMP", "CURRENT_TIME", "LOCALTIMESTAMP"),
     *("CURRENT_USER", "SESSION_USER"),
@@ -43,12 +46,16 @@ _EPOCH_NOW = ("UNIX_TIMESTAMP", ")")
 
 @dataclass(frozen=True)
 class Stored:
-    """`database` is that of the query's names which have none. `mode` is None if the freshness decides."""
+    """`database` is that of the query's names which have none. `mode` is None if the freshness decides.
+
+    `zone` is the time zone that the query runs in. None leaves the table the one that it has.
+    """
 
     query: str
     database: str = "default"
     freshness: dt.timedelta | None = None
     mode: str | None = None
+    zone: str | None = None
 
     @classmethod
     def of(cls, schema: TableSchema) -> Self | None:
@@ -64,12 +71,20 @@ class Stored:
             freshness = option_values.duration(raw[_FRESHNESS]) if _FRESHNESS in raw else None
         except ValueError as error:
             raise InvalidInput(f"option {_FRESHNESS!r} must be {error}. {mend}") from None
-        return cls(raw[QUERY_OPTION], raw.get(_DATABASE, "default"), freshness, raw.get(_MODE))
+        database = raw.get(_DATABASE, "default")
+        return cls(raw[QUERY_OPTION], database, freshness, raw.get(_MODE), raw.get(_ZONE))
+
+    def in_zone(self, name: str) -> Self:
+        """The definition with a time zone that a user has named."""
+        if not isinstance(name, str) or zone_named(name) is None:
+            raise InvalidInput(f"{name!r} is not a time zone such as 'UTC', 'Europe/Oslo' or '+01:00'.")
+        return replace(self, zone=zone_text(name))
 
     @property
     def options(self) -> dict[str, str | None]:
         seconds = None if self.freshness is None else f"{max(int(self.freshness.total_seconds()), 1)} s"
-        return {QUERY_OPTION: self.query, _DATABASE: self.database, _FRESHNESS: seconds, _MODE: self.mode}
+        values = (self.query, self.database, seconds, self.mode, self.zone)
+        return dict(zip((QUERY_OPTION, _DATABASE, _FRESHNESS, _MODE, _ZONE), values, strict=True))
 
     def options_since(self, old: Self | None) -> dict[str, str | None]:
         """Only those that differ, so that setting them undoes nothing that another has set meanwhile."""
@@ -136,6 +151,7 @@ class Stored:
         return [
             *([f"FRESHNESS = INTERVAL '{seconds // size}' {unit}"] if seconds else []),
             *([f"REFRESH_MODE = {self.mode.upper()}"] if self.mode else []),
+            *([f"TIME ZONE {literal(self.zone)}"] if self.zone else []),
             f"AS {self.query}",
         ]
 
@@ -148,7 +164,10 @@ class Input(msgspec.Struct, frozen=True):
 
 
 class Reflected(msgspec.Struct, frozen=True):
-    """What the rows were computed from, and when. `grain` are the columns that ROW_KEY is made of."""
+    """What the rows were computed from, and when. `grain` are the columns that ROW_KEY is made of.
+
+    `settings` are the time zone and the ANSI mode, with a space between them.
+    """
 
     version: int
     query: str
@@ -165,8 +184,17 @@ class Reflected(msgspec.Struct, frozen=True):
             raise Unsupported("it was last refreshed by a later release. Upgrade.")
         return msgspec.json.decode(text, type=cls)
 
+    @property
+    def zone(self) -> str:
+        return self.settings.partition(" ")[0]
+
     def text(self) -> str:
         return msgspec.json.encode(self).decode()
+
+
+def zone_text(name: str) -> str:
+    """One spelling for all of a time zone's that Spark takes."""
+    return str(zone_named(name) or name)
 
 
 def stored_in(table: Table) -> Stored:

@@ -7,9 +7,10 @@ from lakehouse_assets import index
 from lakehouse_assets.sql.materialized.stored import Stored
 from lakehouse_assets.sql.planning import plan_query
 from lakehouse_assets.sql.session import Session
-from lakehouse_assets.sql.sources import QUERY_OPTION, Reads
+from lakehouse_assets.sql.sources import Reads
 from lakehouse_assets.sql.tokens import lex
 from storage_core import InvalidInput, Unsupported
+from storage_core.format.materialized import QUERY_OPTION
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,9 @@ from lakehouse_assets.sql.materialized.shape import NeedsFull, outline
 from lakehouse_assets.sql.materialized.status import plan_of, staleness
 from lakehouse_assets.sql.materialized.stored import Stored
 from lakehouse_assets.sql.session import Session
-from lakehouse_assets.sql.sources import QUERY_OPTION, Reads
+from lakehouse_assets.sql.sources import Reads
 from storage_core import InvalidInput, LakehouseError, Table, Unsupported
+from storage_core.format.materialized import QUERY_OPTION
 from tests.support.seeds import seeds
 
 # Each has a primary key, if one is declared, and a query that DuckDB and Spark read alike.

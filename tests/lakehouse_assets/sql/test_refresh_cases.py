@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 from pyspark.sql.functions import udf
 
-from lakehouse_assets.sql.sources import QUERY_OPTION
 from storage_core import NotFound, Table
+from storage_core.format.materialized import QUERY_OPTION
 
 
 @pytest.fixture
@@ -81,6 +81,7 @@ def test_keys_that_are_times_and_another_time_zone(sql, spark, catalog, refreshe
     table.write(pa.table({"id": [1, 2, 3], "at": times}))
     query = "SELECT at, date(at) AS day, count(*) AS n FROM db.t GROUP BY at"
     sql(f"CREATE MATERIALIZED TABLE db.m AS {query}")
+    sql("ALTER MATERIALIZED TABLE db.m SET TIME ZONE 'Europe/Berlin'")
     try:
         sql("SET TIME ZONE 'Europe/Berlin'")
         assert "time zone" in refreshed(query)
