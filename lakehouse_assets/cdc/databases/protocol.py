@@ -103,6 +103,8 @@ class Reading:
     reads: Callable[[str], bool] = bool  # a column that it refuses need not be decoded or returned
     types: Mapping[str, Type] = field(default_factory=dict)  # stored or declared, for rows with no types
     warnings: set[str] = field(default_factory=set)  # to add to, as when zero dates became null
+    declared: frozenset[str] = frozenset()  # the case-folded names whose types a user chose
+    source: SourceTable | None = None  # the table's definition, which may spell values as an older release
 
 
 class Decoder(Protocol):
@@ -145,12 +147,16 @@ class Truncated:
 
 @dataclass(frozen=True)
 class Altered:
-    """Columns were dropped, and then others renamed. Added and widened ones need no event of their own."""
+    """Columns were dropped, and then others renamed. Added and widened ones need no event of their own.
+
+    `detail` is added to the definition, for what only the log tells.
+    """
 
     origin: Origin
     at: str
     dropped: tuple[str, ...] = ()
     renamed: Mapping[str, str] = field(default_factory=dict)
+    detail: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -229,12 +235,16 @@ class Database(ABC):
     def position(self) -> Position:
         """The end of the log, after every commit so far. `log` reaches it even with no more writes."""
 
+    def bookmark(self) -> Position:
+        """Like `position`, but one to store: `check_position` can tell if the history still holds it."""
+        return self.position()
+
     def begin_load(self, wanted: Sequence[Wanted]) -> Position:
         """Have the server log and keep these tables' changes, and say from where to apply them.
 
         Every read that begins after this returns must see all that was committed before that position.
         """
-        return self.position()
+        return self.bookmark()
 
     @abstractmethod
     def chunks(self, table: SourceTable, rows: int) -> list[str]:
@@ -300,6 +310,9 @@ class Database(ABC):
     @abstractmethod
     def check_position(self, position: Position) -> None:
         """Raise `PositionLost` or `Diverged` unless `log` can start here. `log` may raise them too."""
+
+    def check_past(self, position: Position, tables: Sequence[SourceTable]) -> None:  # noqa: B027
+        """Raise `Diverged` if the log has changes of these tables before `position` that they never got."""
 
     def retained_bytes(self, position: Position | None = None) -> int | None:
         """How much log the server keeps for this sync, or would for one at `position`.
