@@ -10,6 +10,7 @@ from typing import Literal
 import pyarrow as pa
 
 from lakehouse_assets.cdc.shaping.expressions import Expression
+from lakehouse_assets.cdc.unfit import owner_of
 from storage_core.errors import InvalidInput, about
 from storage_core.format.type_text import parse_type
 from storage_core.format.types import Field, Type, type_from_arrow
@@ -98,8 +99,10 @@ class TableSpec:
 
 
 def excludes(spec: TableSpec, column: str) -> bool:
-    """Whether a column of the source stays out of the table."""
-    return any(_matches(column, pattern) for pattern in spec.exclude_columns)
+    """Whether a column of the source stays out of the table. The text of its unfit values goes with it."""
+    return any(
+        _matches(name, pattern) for pattern in spec.exclude_columns for name in (column, owner_of(column))
+    )
 
 
 def _check_shape(spec: TableSpec) -> None:
@@ -243,6 +246,7 @@ def _discovered_name(rules: Discover, origin: Origin) -> str | None:
     if any(_named_by(origin, it) for it in rules.exclude):
         return None
     database, schema, table = origin
+    table = re.sub(r"[.$/\\]", "__", table)  # as in MongoDB's fs.files
     return rules.prefix.format(database=database or schema, schema=schema or database) + table
 
 

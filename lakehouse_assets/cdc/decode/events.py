@@ -147,8 +147,8 @@ def _tokenize(
         except tk.BadRow as bad:
             reason = _why_no_row(own[bad.row], bytes(images[bad.row])) if bad.reason == tk.NO_OBJECT else None
             raise type(bad)(bad.row, reason or bad.reason) from None
-        if (deletes := dialect.deletes(found)) is not None:
-            ops[deletes] = DELETE
+        if (marked := dialect.operations(found)) is not None:
+            ops = np.where((marked < 0) | (ops == DELETE), ops, marked)
         tokens = {name: pa.nulls(len(own), pa.string()) for name in shapes} | found
         called = {}
         if layout.renames:
@@ -156,7 +156,7 @@ def _tokenize(
             called = renames.apply(layout.renames, tokens, shapes, times)
         if shaping and shaping.spec.exclude_columns:
             tokens = {name: column for name, column in tokens.items() if shaping.reads(name)}
-        tokens = _one_spelling(tokens, images, shapes)
+        tokens = _one_spelling(dialect.arrange(tokens, layout.columns), images, shapes)
     return _Group(schema, np.array(rows, np.int64), ops, shapes, tokens, called)
 
 

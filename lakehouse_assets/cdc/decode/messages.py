@@ -1,6 +1,6 @@
 """A change as every format gives it, and the ways in which formats differ in spelling a row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -70,9 +70,13 @@ class Dialect:
         """The tokens of some rows, by column."""
         return tk.columns(images)
 
-    def deletes(self, tokens: dict[str, pa.Array]) -> tk.Mask | None:
-        """Which rows are deletes by a column of their own, which this takes out of `tokens`."""
+    def operations(self, tokens: dict[str, pa.Array]) -> tk.Ints | None:
+        """Each row's kind, or -1, by a column of its own, which this takes out of `tokens`."""
         return None
+
+    def arrange(self, tokens: dict[str, pa.Array], columns: Mapping[str, Column]) -> dict[str, pa.Array]:
+        """The tokens under the names of the columns that are to hold them, given the known ones."""
+        return tokens
 
     def respell(
         self, schema: bytes, name: str, tokens: pa.Array, shape: Shape | None, known: Column | None

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Raw
@@ -17,14 +18,15 @@ from lakehouse_assets.cdc.decode.messages import Dialect, Message, Source, Spell
 from lakehouse_assets.cdc.formats.parser import Bad, Parsed, Parser, json_messages, members
 from lakehouse_assets.cdc.pieces import Records
 from lakehouse_assets.cdc.spec import Origin
-from storage_core.format.schema import ROW_KIND
+from storage_core.format.schema import DELETE, INSERT, ROW_KIND, UPDATE_AFTER
 
 BARE_KEY = b'"key"'  # the schema of a tombstone whose key is one value, as text
 
 _DECODE = msgspec.json.Decoder(Raw).decode
-_MARKS = {  # columns that say what a row is: the tokens for a delete, and those for an upsert
-    ROW_KIND: (['"-D"', '"-U"'], ['"+I"', '"+U"']),
-    "__deleted": (['"true"', "true"], ['"false"', "false"]),
+_MARKS = {  # columns that say what a row is, and the kind that each of their tokens stands for
+    ROW_KIND: {'"-D"': DELETE, '"-U"': DELETE, '"+I"': INSERT, '"+U"': INSERT},
+    "__deleted": {'"true"': DELETE, "true": DELETE, '"false"': INSERT, "false": INSERT},
+    "__op": {'"c"': INSERT, '"r"': INSERT, '"u"': UPDATE_AFTER, '"d"': DELETE},
 }
 
 
@@ -49,16 +51,16 @@ class Rows(Dialect):
             raise tk.BadRow(0, "a tombstone's key must be a JSON object of the table's key columns")
         return {key[0]: tk.from_raw(images)}
 
-    def deletes(self, tokens: dict[str, pa.Array]) -> tk.Mask | None:
-        """Which rows are deletes."""
+    def operations(self, tokens: dict[str, pa.Array]) -> tk.Ints | None:
+        """Each row's kind. Where several columns tell it, a delete goes first, and then an update."""
         found = None
-        for name in _MARKS.keys() & tokens.keys():
-            (deleting, keeping), marks = _MARKS[name], tokens.pop(name)
-            allowed = [*deleting, *keeping]
-            wrong = tk.mask(marks.is_valid()) & ~tk.mask(pc.is_in(marks, pa.array(allowed)))
-            tk.refuse(marks, wrong, f"in {name} is not one of {', '.join(allowed)}")
-            own = tk.mask(pc.is_in(marks, pa.array(deleting)))
-            found = own if found is None else found | own
+        for name in [name for name in _MARKS if name in tokens]:
+            kinds, marks = _MARKS[name], tokens.pop(name)
+            at = pc.index_in(marks, pa.array(kinds.keys()))
+            wrong = tk.mask(marks.is_valid()) & tk.mask(at.is_null())
+            tk.refuse(marks, wrong, f"in {name} is not one of {', '.join(kinds)}")
+            own = pa.array(kinds.values()).take(at).fill_null(-1).to_numpy()
+            found = own if found is None else np.maximum(found, own)
         return found
 
     def respell(

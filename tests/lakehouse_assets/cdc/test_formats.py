@@ -228,6 +228,18 @@ def test_plain_rows(feed, apply):
     assert "line 1: this is not a JSON object" in feed.error("[1]")
 
 
+def test_the_operation_of_a_flattened_message_is_not_data(feed, apply):
+    changes = [(1, "r", "a"), (2, "c", "b"), (1, "u", "c"), (2, "d", "")]
+    apply(*(json.dumps({"id": key, "v": value, "__op": op}) for key, op, value in changes))
+    assert feed.rows() == [{"id": 1, "v": "c"}]
+    assert '"x" in __op is not one of' in feed.error('{"id": 3, "__op": "x"}')
+
+
+def test_a_flattened_update_stops_an_append_only_table(feed):
+    feed.declare(primary_key=(), append_only=True)
+    assert "updated a row" in feed.error('{"id": 1, "__op": "u", "__deleted": "false"}')
+
+
 @pytest.mark.parametrize(
     ("declared", "files", "want"),
     [

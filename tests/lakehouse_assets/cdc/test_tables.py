@@ -131,10 +131,11 @@ def test_a_broken_line_is_raised_when_there_is_no_table_to_report_it(feed):
 
 
 def test_a_name_that_cannot_be_a_table_stops_only_that_table(feed):
-    feed.add(insert(1), insert(1, "../../out"))
+    feed.add(insert(1), insert(1, "o\0ut"), insert(1, "../../out"))
     results = feed.attempt(discover=Discover(like=TableSpec(primary_key="id")))
     assert results["t"].rows == 1
-    assert isinstance(results["../../out"].error, InvalidInput)
+    assert isinstance(results["o\0ut"].error, InvalidInput)
+    assert feed.catalog.tables() == ["ods." + "_" * 12 + "out", "ods.t"]
 
 
 def test_tables_that_only_share_a_name_are_not_mixed_unasked(feed):
