@@ -7,6 +7,7 @@ from storage_core.errors import about
 from storage_core.format.options import Options
 from storage_core.format.paths import Path
 from storage_core.format.schema import TableSchema
+from storage_core.format.types import Type
 from storage_core.format.validation import option_texts
 from storage_core.history.carried import Progress
 from storage_core.history.commit import Commit
@@ -20,7 +21,7 @@ from storage_core.table.writing import tagged
 from storage_core.tasks import Runner, on_threads
 from storage_core.upkeep.expiry import Cleanup, Supposed, expire_snapshots, retention
 from storage_core.upkeep.tag_policy import TagChanges, maintain_tags
-from storage_core.write import committing, plan
+from storage_core.write import committing, plan, widen
 from storage_core.write.conform import POSITION, cast_columns
 from storage_core.write.plan import Routing, WritePlan
 from storage_core.write.staging import Staged
@@ -46,6 +47,7 @@ __all__ = [
     "preview_expiry",
     "preview_tags",
     "retention",
+    "widen_key",
 ]
 
 
@@ -120,6 +122,15 @@ def commit_write(
         return tagged(
             history, planned, committing.commit_write(history, planned, staged, runner, retryable=True)
         )
+
+
+def widen_key(table: Table, types: Mapping[str, Type], *, runner: Runner = on_threads) -> None:
+    """Widen key, bucket-key or partition columns by rewriting the rows. Types that they have are a no-op.
+
+    Rows, field ids, progress, tags and consumers stay. A write that was planned before raises `CommitConflict`.
+    """
+    with about(table.name):
+        widen.widen_key(history_of(table), types, runner)
 
 
 def preview_expiry(

@@ -105,6 +105,17 @@ def altered(view: View, change: Alteration) -> TableSchema:
     )
 
 
+def with_types(schema: TableSchema, types: Mapping[str, Type]) -> TableSchema:
+    """The schema with some columns widened exactly, whatever their roles. What is NOT NULL stays so."""
+    wide = {name: replace(kind, nullable=schema.field(name).type.nullable) for name, kind in types.items()}
+    for name, kind in wide.items():
+        if not widens(old := schema.field(name).type, kind):
+            raise InvalidInput(f"column {name!r} cannot go from {old} to {kind}: that is no widening.")
+    fields = tuple(replace(field, type=wide.get(field.name, field.type)) for field in schema.fields)
+    validate(result := replace(schema, fields=fields), [])
+    return result
+
+
 Edit = Callable[[Fields, str], Fields]
 
 

@@ -16,7 +16,7 @@ from storage_core.format.snapshot import Snapshot, decode_snapshot, encode_snaps
 from storage_core.history.carried import data_version
 from storage_core.history.commit import Commit
 from storage_core.history.history import History
-from storage_core.history.restore import restore
+from storage_core.history.restore import Rewrite, restore
 from storage_core.history.view import View
 
 _MARKER = "lakehouse-unfinished"
@@ -134,7 +134,7 @@ def _marker(branch: Layout) -> str:
     return f"{branch.home}/{_MARKER}"
 
 
-def fast_forward(main: History, name: str, *, force: bool) -> Commit:
+def fast_forward(main: History, name: str, rewrite: Rewrite, *, force: bool) -> Commit:
     """Make main hold what a branch holds, schema included."""
     branch = open_branch(_other_branch(main, name), name)
     target = branch.current()
@@ -161,7 +161,7 @@ def fast_forward(main: History, name: str, *, force: bool) -> Commit:
         schema, schemas = target.schemas.get(schema_id), main.current().schemas
         if not schemas.create(schema) and schemas.get(schema_id).to_json() != schema.to_json():
             raise CommitConflict(f"main and the branch {name!r} have each altered the table. Branch again.")
-    result = restore(main, target, check)
+    result = restore(main, target, rewrite, check)
     with suppress(LakehouseError):  # without it, only the next fast-forward needs force
         main.layout.store.put(
             _base(branch.layout), (data_version(main.layout, result.snapshot) or "").encode()

@@ -20,6 +20,7 @@ from storage_core.history.carried import Carried, CommitId, Progress, carried_at
 from storage_core.history.consumers import PROGRESS_CONSUMER, read_consumer, write_consumer
 from storage_core.history.floor import floor_above
 from storage_core.history.history import History
+from storage_core.history.key_types import retyped
 from storage_core.history.manifest_writer import ManifestWriter
 from storage_core.history.manifests import items_of, load_index_blocks, load_manifests
 from storage_core.history.publish import publish
@@ -97,6 +98,7 @@ class Change:
     watermark: int | None = None
     restores: Carried | None = None  # with `watermark`, replaces what is carried instead of adding to it
     sweep_cutoff_ms: int | None = None
+    replaces_all: bool = False  # removes every file and index, whatever types their keys have
 
     def summary(self, snapshot: Snapshot | None, *, committed: bool) -> Commit:
         """The result to report."""
@@ -169,6 +171,7 @@ def _try_on(
             if change is None:
                 return None if _was_put_back(history, view) else Commit(snapshot=view.snapshot)
             carried.check(change.progress)
+            change = _with_removals(view, change)
             snapshot = _attempt(history, view, change, carried, commit_id)
             return change.summary(snapshot, committed=True) if snapshot else None
     except CommitConflict:
@@ -178,6 +181,17 @@ def _try_on(
         if history.snapshots.relist() == view.snapshot:
             raise
     return None
+
+
+def _with_removals(view: View, change: Change) -> Change:
+    if change.replaces_all:
+        return replace(change, removed=view.as_committed.entries())
+    if view.has_narrow_keys:
+        raise CommitConflict(
+            "the table's key is being widened, or that was interrupted. Nothing was committed. "
+            "The next write or compact() finishes it."
+        )
+    return change
 
 
 def _was_put_back(history: History, view: View) -> bool:
@@ -223,6 +237,9 @@ def _next_snapshot(
         added, removed, next_row_id = unfolded(added, removed, next_row_id or 0, snapshot_id)
     delta = [*(replace(entry, removes=True) for entry in removed), *added]
     records = sum(-entry.file.rows if entry.removes else entry.file.rows for entry in delta)
+    base = load_manifests(view.layout, parent)
+    if retyped(view.as_committed.schema, view.schema) & set(view.schema.partition_by):
+        base, delta = [], list(added)  # no reader could tell the old types' partitions from the new
     watermarks = [change.watermark, None if change.restores or not parent else parent.watermark]
     properties = carried.successor(
         writer,
@@ -239,7 +256,7 @@ def _next_snapshot(
         "uuid": uuid,
         "id": snapshot_id,
         "schemaId": view.schema.id,
-        **_list_keys("base", writer.listing(writer.merged(load_manifests(view.layout, parent)))),
+        **_list_keys("base", writer.listing(writer.merged(base))),
         **_list_keys("delta", writer.listing(writer.manifests(delta))),
         **_list_keys("changelog", changelog),
         "indexManifest": _index_manifest(view, change, writer),
@@ -268,6 +285,8 @@ def _index_manifest(view: View, change: Change, writer: ManifestWriter) -> str |
     kinds = {index.kind for index in items_of(block for block in before if block.span is None)}
     if foreign := kinds - {HASH_INDEX, DELETION_VECTORS}:
         raise Unsupported(f"cannot change a table with a global index ({min(foreign)}); it can be read.")
+    if change.replaces_all:
+        return writer.index_manifest((), change.indexes_added, ())
     if not change.indexes_added and not change.indexes_removed:
         return document(view.snapshot).get("indexManifest") if view.snapshot else None
     return writer.index_manifest(before, change.indexes_added, change.indexes_removed)

@@ -5,44 +5,65 @@ engine's expiry takes a file that some commit removed to be gone for good, and w
 """
 
 from collections.abc import Callable, Container, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 
 from storage_core import ambient
-from storage_core.errors import CommitUnknown, LakehouseError
+from storage_core.errors import CommitConflict, CommitUnknown, LakehouseError
 from storage_core.format.blob.files import REFERENCES_SUFFIX
 from storage_core.format.entries import DELETION_VECTORS, Entry, IndexFile
 from storage_core.history.carried import carried_at
 from storage_core.history.commit import Change, Commit, Origin, Swept, commit
 from storage_core.history.consumers import pin, unpin
 from storage_core.history.history import History
+from storage_core.history.key_types import retyped
 from storage_core.history.view import View
 from storage_core.tasks import on_threads
 
 _ATTEMPTS = 4
 
+# Writes a version's rows anew, as a change that replaces all files.
+Rewrite = Callable[[View], AbstractContextManager[Change]]
 
-def restore(history: History, target: View, check: Callable[[View], None] | None = None) -> Commit:
-    """Commit the target's files, progress and watermark. `check` may refuse each base."""
+
+def restore(
+    history: History, target: View, rewrite: Rewrite, check: Callable[[View], None] | None = None
+) -> Commit:
+    """Commit the target's files, progress and watermark. `check` may refuse each base.
+
+    A version from before a key was widened goes through `rewrite`.
+    """
     with ExitStack() as stack:
         # The blob files that descriptors point into keep their names, so expiry must leave them alone.
         if target.schema.primary_key and target.schema.blob_columns and target.snapshot and not target.tag:
             stack.callback(unpin, target.layout, pin(target.layout, target.id, timedelta(days=1))[1])
         for _ in range(_ATTEMPTS - 1):
             with suppress(Swept):
-                return _restore(history, target, check)
-        return _restore(history, target, check)
+                return _restore(history, target, rewrite, check)
+        return _restore(history, target, rewrite, check)
 
 
-def _restore(history: History, target: View, check: Callable[[View], None] | None) -> Commit:
-    origin = Origin(history.current().id, ambient.now_ms())
-    copies = _Copies(target)
+def _restore(
+    history: History, target: View, rewrite: Rewrite, check: Callable[[View], None] | None
+) -> Commit:
+    current = history.current()
+    origin, copies = Origin(current.id, ambient.now_ms()), _Copies(target)
+    seen_today = replace(target, schema=current.schema)
 
-    def build(view: View) -> Change:
+    def build(rewritten: Change | None, view: View) -> Change:
         if check is not None:
             check(view)
+        if retyped(current.schema, view.schema):
+            raise CommitConflict("the table's key was widened meanwhile. Nothing was committed. Try again.")
+        change = rewritten or copied(view)
+        with target.guarded():
+            carried = carried_at(target.layout, target.snapshot)
+        watermark = target.snapshot.watermark if target.snapshot else None
+        return replace(change, changes_rows=True, restores=carried, watermark=watermark)
+
+    def copied(view: View) -> Change:
         live = {entry.identity: entry for entry in view.entries()}
         live_indexes = set(view.indexes())
         with target.guarded():
@@ -52,7 +73,6 @@ def _restore(history: History, target: View, check: Callable[[View], None] | Non
             names = {old.file.name: new.file.name for old, new in zip(missing, added, strict=True)}
             kept_indexes = {i for i in target.indexes() if i in live_indexes and not _marks(i, names)}
             indexes = copies.of_indexes([i for i in target.indexes() if i not in kept_indexes], names)
-            carried = carried_at(target.layout, target.snapshot)
         kept = {entry.identity for entry in wanted}
         return Change(
             "OVERWRITE",
@@ -60,14 +80,12 @@ def _restore(history: History, target: View, check: Callable[[View], None] | Non
             removed=[entry for identity, entry in live.items() if identity not in kept],
             indexes_added=indexes,
             indexes_removed=[index for index in view.indexes() if index not in kept_indexes],
-            changes_rows=True,
-            restores=carried,
-            watermark=target.snapshot.watermark if target.snapshot else None,
+            replaces_all=view.has_narrow_keys,
         )
 
     try:
-        with target.guarded():
-            return commit(history, build, origin=origin)
+        with target.guarded(), rewrite(seen_today) if seen_today.has_narrow_keys else nullcontext() as change:
+            return commit(history, partial(build, change), origin=origin)
     except CommitUnknown:
         raise
     except Exception:

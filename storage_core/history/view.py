@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from storage_core.errors import Corrupt
 from storage_core.format.blob.row_ids import folded
@@ -15,6 +15,7 @@ from storage_core.format.schema import TableSchema
 from storage_core.format.schema_files import SchemaFiles
 from storage_core.format.snapshot import Snapshot
 from storage_core.history.choosing import Choice
+from storage_core.history.key_types import retyped, widened_entry, widened_vectors
 from storage_core.history.manifests import items_of, load_index_blocks, load_live
 from storage_core.history.snapshots import Snapshots
 from storage_core.lsm.bucket import Bucket
@@ -44,12 +45,35 @@ class View:
         """The snapshot's id, or 0 before the first."""
         return self.snapshot.id if self.snapshot else 0
 
+    @property
+    def as_committed(self) -> "View":
+        """The same files, seen through the schema of their snapshot."""
+        if self.snapshot is None or self.snapshot.schema_id == self.schema.id:
+            return self
+        return replace(self, schema=self.schemas.get(self.snapshot.schema_id))
+
+    @property
+    def has_narrow_keys(self) -> bool:
+        """Whether the files were placed before a key was widened, so that no hash tells a key's bucket."""
+        then = self.as_committed
+        return then is not self and bool(retyped(then.schema, self.schema))
+
+    def widened(self, entries: Sequence[Entry]) -> Sequence[Entry]:
+        """Entries of the snapshot's manifests, in the types of `schema`."""
+        if not self.has_narrow_keys:
+            return entries
+        then = self.as_committed.schema
+        return [widened_entry(entry, self.layout, then, self.schema) for entry in entries]
+
     def entries(
         self, partitions: Collection[bytes] | None = None, keep: BlockFilter | None = None
     ) -> list[Entry]:
         """The live files of some partitions, or of those whose values `keep` lets through."""
+        choice = Choice(self.schema, partitions, keep)
+        if self.has_narrow_keys:
+            return [e for e in self.widened(self.as_committed.entries()) if choice.wants(e.partition)]
         with self.guarded():
-            live = load_live(self.layout, self.snapshot, Choice(self.schema, partitions, keep))
+            live = load_live(self.layout, self.snapshot, choice)
         if lost := next((entry for entry in live if entry.removes), None):
             raise Corrupt(f"snapshot {self.id} removes {lost.file.name}, which it does not hold. {GIVE_UP}")
         return live
@@ -59,6 +83,10 @@ class View:
     ) -> list[IndexFile]:
         """The index files, chosen as in `entries`."""
         choice = Choice(self.schema, partitions, keep)
+        if self.has_narrow_keys:
+            then = self.as_committed
+            vectors = widened_vectors(then.indexes(), self.layout, then.schema, self.schema)
+            return [index for index in vectors if choice.wants(index.partition)]
         with self.guarded():
             blocks = choice.blocks(load_index_blocks(self.layout, self.snapshot))
             return [index for index in items_of(blocks) if choice.wants(index.partition)]

@@ -47,6 +47,7 @@ class Finder:
         # Equal floats, as keys compare them, need not hash alike.
         self._cacheable = not any(kind.kind in FLOATS for kind in schema.types(self._by))
         self._cacheable &= not set(self.columns) & set(schema.blob_columns)  # `_one` would give descriptors
+        self._cacheable &= not view.has_narrow_keys
         self._copies: dict[Place, Copy] = {}
         self._written = 0
 

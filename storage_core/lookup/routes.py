@@ -22,6 +22,8 @@ class Routes:
     def __init__(self, view: View) -> None:
         self._view, self._schema = view, view.schema
         self._mode = view.schema.bucket_mode
+        if view.has_narrow_keys and self._mode != "cross-partition":
+            self._mode = "unaware"
         self._hashed = self._mode == "fixed" and view.schema.options.bucket_function != "hive"
         self._mod = view.schema.options.bucket_function == "mod"
         self._partitions: dict[bytes | None, dict[object, Bucket]] = {}

@@ -17,7 +17,7 @@ from storage_core.format.entries import DataFile, Entry, Place
 from storage_core.format.schema import DELETE, INSERT, KIND, KIND_NAMES, ROW_KIND, TableSchema
 from storage_core.format.snapshot import Snapshot
 from storage_core.format.types import arrow_schema
-from storage_core.history.carried import changed_data
+from storage_core.history.carried import changed_data, data_version
 from storage_core.history.history import History
 from storage_core.history.manifests import load_entries
 from storage_core.history.view import View
@@ -124,7 +124,10 @@ def plan_between(history: History, old: View, new: View, columns: Sequence[str] 
     """The net changes from one version to a later one."""
     _check_order(old, new)
     job = _Job(replace(old, schema=new.schema), new, chosen_columns(new.schema, columns))
-    commits = _commits_between(history, old, new)
+    rehashed = job.old.has_narrow_keys  # so keys may have changed buckets, and no commit tells which
+    if rehashed and data_version(old.layout, old.snapshot) == data_version(new.layout, new.snapshot):
+        return ChangePlan(change_schema(new.schema, job.columns), [], new.snapshot)
+    commits = None if rehashed else _commits_between(history, old, new)
     with old.guarded(), new.guarded():
         deltas = None if commits is None else _data_deltas(new, commits)
         work = _keyed_work(job, deltas) if new.schema.primary_key else _keyless_work(job, deltas)
@@ -148,7 +151,7 @@ def plan_changelog(history: History, start: int | str, end: int | str | None) ->
     for snapshot in commits:
         view = replace(new, snapshot=snapshot, tag=None)
         with view.guarded():
-            entries = load_entries(new.layout, snapshot, "changelog")
+            entries = view.widened(load_entries(new.layout, snapshot, "changelog"))
         job = _Job(view, view, columns)
         tasks.append(partial(job.run, partial(job.stored, entries)))
     return ChangePlan(change_schema(new.schema, columns), tasks, new.snapshot)
@@ -195,6 +198,7 @@ def _keyed_work(job: _Job, deltas: list[Entry] | None) -> list[BlockTask]:
     rewritten = (
         {place[0] for place in files} if deltas is None else {e.partition for e in deltas if e.removes}
     )
+    by_hash = schema.bucket_mode == "fixed" and not job.old.has_narrow_keys
     counts = defaultdict(set)
     for bucket in (*old.values(), *new.values()):
         counts[bucket.partition].add(bucket.total_buckets)
@@ -202,7 +206,7 @@ def _keyed_work(job: _Job, deltas: list[Entry] | None) -> list[BlockTask]:
     def scope(place: Place) -> object:
         if moves and old and new:
             return None
-        steady = len(counts[place[0]]) == 1 and (schema.bucket_mode == "fixed" or place[0] not in rewritten)
+        steady = len(counts[place[0]]) == 1 and (by_hash or place[0] not in rewritten)
         return place if steady or not old or not new else place[0]
 
     groups: dict[object, tuple[list[Bucket], list[Bucket], list[Bucket]]] = {}

@@ -90,7 +90,7 @@ def plan_scan(
     buckets = buckets_where(view, predicate)
     if predicate and predicate.columns <= set(view.schema.partition_by) and view.schema.partition_by:
         predicate = None  # choosing the partitions has settled it
-    if predicate:
+    if predicate and not view.has_narrow_keys:
         buckets = _in_possible_buckets(buckets, predicate, view.schema)
     splits = [split for bucket in buckets for split in splits_of(view, bucket, predicate)]
     for schema_id in {file.schema_id for split in splits for file in split.files}:

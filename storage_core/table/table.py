@@ -19,6 +19,7 @@ from storage_core.table.writing import Writing
 from storage_core.tasks import Runner, on_threads
 from storage_core.upkeep import deletion, expiry, orphans, partitions, tag_policy, verification
 from storage_core.write.rescale import rescale
+from storage_core.write.widen import finish_widening
 
 
 class Table(Reading, Writing, Buffering, Versions, Showing):
@@ -46,6 +47,7 @@ class Table(Reading, Writing, Buffering, Versions, Showing):
             view = self._history.current()
             tasks = compaction.plan_compaction(view, choose(view), full=full)
             return compaction.dry_run(view, [*tasks, *(plan_reshredding(view, choose(view)) if full else ())])
+        finish_widening(self._history, runner or on_threads)
         done = compaction.compact(self._history, choose, full=full, runner=runner or on_threads)
         schema = self._history.schemas.last_seen
         if full and schema and wishes(self._history.layout, schema):

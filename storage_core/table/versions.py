@@ -16,6 +16,7 @@ from storage_core.history.restore import restore
 from storage_core.table.base import TableBase, named
 from storage_core.tasks import on_threads
 from storage_core.write.committing import settle
+from storage_core.write.widen import rewritten
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Versions(TableBase):
     @named
     def rollback(self, to: int | str) -> Commit:
         """Commit the rows and progress of an earlier snapshot or a tag. The schema stays as it is."""
-        return self._settled(partial(restore, self._history, self._history.version(to)))
+        return self._settled(partial(restore, self._history, self._history.version(to), rewritten))
 
     @named
     def tags(self) -> list[Tag]:
@@ -97,7 +98,7 @@ class Versions(TableBase):
     @named
     def fast_forward(self, branch: str, *, force: bool = False) -> Commit:
         """Commit a branch's rows, progress and schema. If main has changed too, only `force` drops that."""
-        return self._settled(partial(branches.fast_forward, self._history, branch, force=force))
+        return self._settled(partial(branches.fast_forward, self._history, branch, rewritten, force=force))
 
     @named
     def delete_branch(self, name: str) -> None:

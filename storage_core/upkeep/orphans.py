@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 
 from storage_core import ambient
 from storage_core.errors import NotFound
@@ -11,8 +12,10 @@ from storage_core.format.snapshot import to_millis
 from storage_core.history.branches import branch_names, is_whole
 from storage_core.history.commit import Change, commit
 from storage_core.history.history import History
+from storage_core.tasks import on_threads
 from storage_core.upkeep.expiry import Cleanup, check_age
 from storage_core.upkeep.references import in_use
+from storage_core.write.widen import finish_widening
 
 GRACE = timedelta(days=1)
 
@@ -43,12 +46,15 @@ def remove_orphan_files(history: History, older_than: timedelta | None, *, dry_r
         _on_each_branch(layout, lambda branch: branch.snapshots.check_none_lost())
     if orphans and not dry_run:
         # An empty commit fences off writers with files that old. Those that came first are seen below.
-        _on_each_branch(
-            layout, lambda branch: commit(branch, lambda _: Change("COMPACT", sweep_cutoff_ms=cutoff))
-        )
+        _on_each_branch(layout, partial(_announce, cutoff))
         orphans = unreferenced(orphans)
         layout.store.delete_all(orphans)
     return Cleanup(snapshot=history.snapshots.latest(), files=orphans)
+
+
+def _announce(cutoff_ms: int, branch: History) -> None:
+    finish_widening(branch, on_threads)
+    commit(branch, lambda _: Change("COMPACT", sweep_cutoff_ms=cutoff_ms))
 
 
 def _on_each_branch(layout: Layout, action: Callable[[History], object]) -> None:

@@ -49,6 +49,7 @@ class Verification:
 
 def verify(view: View, runner: Runner) -> Verification:
     """Read every file of a version. Damage is reported, not raised, so that one run finds all of it."""
+    view = view.as_committed if view.has_narrow_keys else view
     METADATA.clear()  # a cached copy would hide damage to the file
     try:
         entries, buckets = view.entries(), view.buckets()

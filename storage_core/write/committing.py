@@ -18,6 +18,7 @@ from storage_core.tasks import Runner, on_threads
 from storage_core.write.landing import Landing
 from storage_core.write.plan import WritePlan
 from storage_core.write.staging import Staged
+from storage_core.write.widen import finish_widening
 
 log = logging.getLogger("storage_core")
 
@@ -30,6 +31,8 @@ def commit_write(
         _require_same_disk(plan.view, staged)
     landing = Landing(plan, staged, runner)
     try:
+        if plan.view.has_narrow_keys:
+            finish_widening(history, runner)
         result = commit(history, landing, commit_id=plan.commit_id)
     except CommitUnknown:
         raise

@@ -23,6 +23,7 @@ from storage_core.format.index_files import holds, read_hashes, write_hashes
 from storage_core.format.schema import KIND, SEQUENCE_FIELD
 from storage_core.history.carried import carried_at, data_version
 from storage_core.history.commit import Change, Origin, Swept
+from storage_core.history.key_types import retyped
 from storage_core.history.view import View
 from storage_core.lsm.bucket import Bucket, is_run
 from storage_core.lsm.picker import top_level
@@ -122,6 +123,7 @@ class Landing:
             then.id > now.id
             or view.schemas.get(then.id).to_json() != then.to_json()
             or differing_option(then, now)
+            or retyped(then, now)
         ):
             raise CommitConflict(
                 "the table was made anew, or its layout changed, during the write. Write again."
