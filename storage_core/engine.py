@@ -10,7 +10,7 @@ from storage_core.format.schema import TableSchema
 from storage_core.format.types import Type
 from storage_core.format.validation import option_texts
 from storage_core.history.carried import Progress
-from storage_core.history.commit import Commit
+from storage_core.history.commit import Commit, summed
 from storage_core.history.history import History
 from storage_core.read import changes, scan
 from storage_core.read.changes import ChangePlan
@@ -47,6 +47,7 @@ __all__ = [
     "preview_expiry",
     "preview_tags",
     "retention",
+    "summed",
     "widen_key",
 ]
 
@@ -127,7 +128,8 @@ def commit_write(
 def widen_key(table: Table, types: Mapping[str, Type], *, runner: Runner = on_threads) -> None:
     """Widen key, bucket-key or partition columns by rewriting the rows. Types that they have are a no-op.
 
-    Rows, field ids, progress, tags and consumers stay. A write that was planned before raises `CommitConflict`.
+    Rows, field ids, progress, tags and consumers stay. A write planned earlier raises `CommitConflict`.
+    A table that has never held a row takes any type.
     """
     with about(table.name):
         widen.widen_key(history_of(table), types, runner)

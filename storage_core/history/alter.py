@@ -9,12 +9,14 @@ import pyarrow as pa
 
 from storage_core import ambient
 from storage_core.errors import InvalidInput, suggest
+from storage_core.format.materialized import check_alteration
 from storage_core.format.options import Options
 from storage_core.format.schema import TableSchema
 from storage_core.format.shredding_option import shapes_after
 from storage_core.format.type_text import parse_columns
 from storage_core.format.types import Field, Type, field_from_arrow, numbered, widens
 from storage_core.format.validation import check_known, check_schema, option_texts
+from storage_core.history.carried import data_version
 from storage_core.history.history import History
 from storage_core.history.stored_rows import check_fits_stored
 from storage_core.history.view import View
@@ -69,6 +71,7 @@ def publish_schema(history: History, build: Callable[[View], TableSchema]) -> Ta
         if new.to_json() == old.to_json():
             return old
         new = replace(new, id=old.id + 1, time_ms=ambient.now_ms())
+        check_alteration(old, new)
         validate(new, [key for key, value in new.options.raw.items() if old.options.raw.get(key) != value])
         check_fits_stored(history, view, new)
         if view.schemas.create(new):
@@ -105,11 +108,12 @@ def altered(view: View, change: Alteration) -> TableSchema:
     )
 
 
-def with_types(schema: TableSchema, types: Mapping[str, Type]) -> TableSchema:
+def with_types(view: View, types: Mapping[str, Type]) -> TableSchema:
     """The schema with some columns widened exactly, whatever their roles. What is NOT NULL stays so."""
+    schema, has_held_rows = view.schema, data_version(view.layout, view.snapshot) is not None
     wide = {name: replace(kind, nullable=schema.field(name).type.nullable) for name, kind in types.items()}
     for name, kind in wide.items():
-        if not widens(old := schema.field(name).type, kind):
+        if has_held_rows and not widens(old := schema.field(name).type, kind):
             raise InvalidInput(f"column {name!r} cannot go from {old} to {kind}: that is no widening.")
     fields = tuple(replace(field, type=wide.get(field.name, field.type)) for field in schema.fields)
     validate(result := replace(schema, fields=fields), [])

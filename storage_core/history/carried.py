@@ -20,6 +20,7 @@ from storage_core.history.snapshots import Snapshots
 VERSION = "lakehouse.version"
 _DATA, _SEQUENCE, _SWEEP = "lakehouse.data", "lakehouse.sequence", "lakehouse.sweep"
 _PROGRESS, _COMMITS, _WRITES = "lakehouse.progress", "lakehouse.commits", "lakehouse.writes"
+_EXPIRY = "lakehouse.expiry"
 _INLINE_VALUE, _INLINE_MAP = 512, 4096
 
 CommitId = tuple[str, int]
@@ -69,8 +70,12 @@ class Carried:
     @property
     def sweep(self) -> tuple[int, int]:
         """The snapshot that last announced a removal of orphans, and the latest cut-off of any."""
-        snapshot_id, cutoff_ms = self.raw.get(_SWEEP, "0 0").split()
-        return int(snapshot_id), int(cutoff_ms)
+        return self._cutoff(_SWEEP)
+
+    @property
+    def expiry(self) -> tuple[int, int]:
+        """The snapshot in which old rows or partitions last expired, and the latest cut-off of any."""
+        return self._cutoff(_EXPIRY)
 
     @property
     def precious(self) -> bool:
@@ -112,6 +117,7 @@ class Carried:
         data: str | None,
         sequence: int,
         sweep: tuple[int, int] | None,
+        expiry: tuple[int, int] | None = None,
     ) -> dict[str, str]:
         """The properties of the next snapshot. With `restores`, progress and commit ids are that one's."""
         raw = {key: value for key, value in self.raw.items() if key.startswith("lakehouse.")}
@@ -132,7 +138,14 @@ class Carried:
                 raw[key] = text if len(text) <= _INLINE_MAP else self._store(writer, text)
         raw[_WRITES] = str(self.writes + ((data or "") != self.raw.get(_DATA, "")))
         raw |= {VERSION: "1", _DATA: data or "", _SEQUENCE: str(max(sequence, self.sequence))}
-        return raw | ({_SWEEP: f"{sweep[0]} {max(sweep[1], self.sweep[1])}"} if sweep else {})
+        for key, moved in ((_SWEEP, sweep), (_EXPIRY, expiry)):
+            if moved:
+                raw[key] = f"{moved[0]} {max(moved[1], self._cutoff(key)[1])}"
+        return raw
+
+    def _cutoff(self, key: str) -> tuple[int, int]:
+        snapshot_id, cutoff_ms = self.raw.get(key, "0 0").split()
+        return int(snapshot_id), int(cutoff_ms)
 
     def _map(self, key: str) -> Mapping[str, Any]:
         text = self.raw.get(key, "{}")

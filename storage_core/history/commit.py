@@ -98,6 +98,7 @@ class Change:
     watermark: int | None = None
     restores: Carried | None = None  # with `watermark`, replaces what is carried instead of adding to it
     sweep_cutoff_ms: int | None = None
+    expiry_cutoff_ms: int | None = None  # the rows that it removes are older than this
     replaces_all: bool = False  # removes every file and index, whatever types their keys have
 
     def summary(self, snapshot: Snapshot | None, *, committed: bool) -> Commit:
@@ -249,6 +250,7 @@ def _next_snapshot(
         data=f"{snapshot_id}:{uuid}" if change.changes_rows else data_version(view.layout, parent),
         sequence=max((entry.file.max_sequence for entry in change.added), default=0),
         sweep=None if change.sweep_cutoff_ms is None else (snapshot_id, change.sweep_cutoff_ms),
+        expiry=None if change.expiry_cutoff_ms is None else (snapshot_id, change.expiry_cutoff_ms),
     )
     changelog = writer.listing(writer.manifests(change.changelog)) if change.changelog else None
     keys = {

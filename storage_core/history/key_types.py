@@ -27,7 +27,8 @@ def retyped(old: TableSchema, new: TableSchema) -> frozenset[str]:
     return frozenset(
         b.name
         for a, b in zip(before, after, strict=True)
-        if a.type.kind not in (*TEXTS, *BINARIES) and replace(a.type, nullable=b.type.nullable) != b.type
+        if replace(a.type, nullable=b.type.nullable) != b.type
+        and not any(a.type.kind in kinds and b.type.kind in kinds for kinds in (TEXTS, BINARIES))
     )
 
 

@@ -43,10 +43,8 @@ def expire_partitions(
         times = {partition: _time_ms(schema, group) for partition, group in entries.items()}
         old = {partition for partition, time in times.items() if time is not None and time < cutoff}
         removed = [entry for partition in old for entry in entries[partition]]
-        indexes = view.indexes(old)
-        return (
-            Change("OVERWRITE", removed=removed, indexes_removed=indexes, changes_rows=True) if old else None
-        )
+        change = Change("OVERWRITE", removed=removed, changes_rows=True, expiry_cutoff_ms=cutoff)
+        return replace(change, indexes_removed=view.indexes(old)) if old else None
 
     if not dry_run:
         return commit(history, build)

@@ -39,7 +39,7 @@ def widen_key(history: History, types: Mapping[str, Type], runner: Runner) -> No
 
     def attempt() -> None:
         started, view = ambient.now_ms(), finish_widening(history, runner)
-        wide = with_types(check_writable(view.schema), types)
+        wide = with_types(view, types)
         if view.snapshot is None or not retyped(view.schema, wide):
             publish_schema(history, partial(_unless_altered, view, wide))
             return

@@ -162,12 +162,20 @@ def test_only_exact_widenings_are_taken_and_a_length_needs_no_rewrite(catalog):
     assert (table.latest_snapshot().id, definition(table).id) == (1, 1)
 
 
+def test_a_table_that_never_held_a_row_takes_any_key(catalog):
+    table = catalog.create_table("d.t", "k STRING", primary_key=["k"])
+    table.write(data(k=pa.array([], pa.string())), progress=[Progress("log", "1", None)])
+    widen_key(table, BIGINT)
+    table.write(data(k=[-1]))
+    assert (contents(table), table.progress("log")) == ([(-1,)], "1")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "values"),
     [
         ("INT", "BIGINT", [-3, -2, -1, 5]),
         ("DECIMAL(9, 1)", "DECIMAL(25, 3)", [Decimal(n) / 2 for n in (-3, -2, -1, 5)]),
-        ("TIMESTAMP(0)", "TIMESTAMP(6)", [datetime(year, 1, 1) for year in (1950, 1960, 2020, 2021)]),  # noqa: DTZ001
+        ("TIMESTAMP(0)", "TIMESTAMP(6)", [datetime(year, 1, 1) for year in (1950, 1960, 2020, 2021)]),
     ],
 )
 @pytest.mark.parametrize("partitioned", [False, True])
