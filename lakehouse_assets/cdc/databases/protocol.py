@@ -63,6 +63,7 @@ class SourceTable(msgspec.Struct, frozen=True, omit_defaults=True):
     detail: dict[str, str] = {}  # whatever else the database wants back in `compare`, `read` and `log`
     documents: bool = False  # `columns` are only those that it is sure of, and its rows bring the others
     deferrable: bool = False  # two rows may share the key until their transaction ends
+    unenforced: bool = False  # the key is unique in each of the parts of the table, but not across them
 
     @property
     def schema(self) -> pa.Schema:
