@@ -2,11 +2,10 @@
 
 import itertools
 import os
+import shutil
 import subprocess
 import time
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
 from urllib.parse import quote
 
 import pymysql
@@ -19,7 +18,7 @@ _numbers = itertools.count()
 _OPTIONS = """
     --user=root --innodb-buffer-pool-size=64M --innodb-doublewrite=OFF --innodb-flush-log-at-trx-commit=0
     --innodb-flush-method=nosync --performance-schema=OFF --auto-generate-certs=OFF
-    --character-set-server=utf8mb4
+    --character-set-server=utf8mb4 --loose-innodb-redo-log-capacity=8M
 """
 _SERVING = """
     --bind-address=127.0.0.1 --report-host=127.0.0.1 --mysqlx=OFF --skip-name-resolve --log-bin=binlog
@@ -58,11 +57,46 @@ class Session:
             return list(rows)
 
 
-@dataclass
 class Server:
-    port: int
-    pem: Path
-    root: Session
+    def __init__(self, command, port, pem, folder):
+        self.command, self.port, self.pem, self.folder = command, port, pem, folder
+        self.process = self.root = None
+
+    def start(self):
+        self.process, deadline = subprocess.Popen(self.command), time.monotonic() + 120
+        while not (root := _connected(self.port)):
+            assert self.process.poll() is None, f"MySQL exited:\n{(self.folder / 'log').read_text()}"
+            assert time.monotonic() < deadline, f"MySQL is not ready:\n{(self.folder / 'log').read_text()}"
+            time.sleep(0.05)
+        self.root = root
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    @contextmanager
+    def stopped(self):
+        """Crash, which is quicker than to shut down, with all that is committed in the files."""
+        self.root("FLUSH NO_WRITE_TO_BINLOG ENGINE LOGS")
+        self.kill()
+        yield
+        self.start()
+
+    def restart(self):
+        with self.stopped():
+            pass
+
+    def back_up(self):
+        with self.stopped():
+            _copy(self.folder / "data", self.folder / "backup")
+
+    def restore(self):
+        with self.stopped():
+            _copy(self.folder / "backup", self.folder / "data")
+
+    def reset(self):
+        self.root("RESET BINARY LOGS AND GTIDS" if self.version >= (8, 2) else "RESET MASTER")
 
     @property
     def version(self):
@@ -88,6 +122,11 @@ class Server:
             time.sleep(0.05)
 
 
+def _copy(source, target):
+    shutil.rmtree(target, ignore_errors=True)
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.sock", "*.sock.lock"))
+
+
 class Shop(Session):
     """A new database, and a user of the same name with only the documented grants."""
 
@@ -100,6 +139,9 @@ class Shop(Session):
         )
         super().__init__(server.port, self.name)
         self.url = server.url(self.name, self.name)
+
+    def reconnect(self):
+        super().__init__(self.server.port, self.name)
 
     def session(self):
         return Session(self.server.port, self.name)
@@ -121,7 +163,7 @@ def running(release, folder, *options):
     ]
     subprocess.run([*command, "--initialize-insecure", *options], check=True)
     (folder / "init.sql").write_text(
-        "SET sql_log_bin = 0;\nCREATE USER root@'127.0.0.1';\n"
+        "SET sql_log_bin = 0;\nCREATE USER IF NOT EXISTS root@'127.0.0.1';\n"
         "GRANT ALL ON *.* TO root@'127.0.0.1' WITH GRANT OPTION;\n"
     )
     command += [
@@ -130,18 +172,13 @@ def running(release, folder, *options):
         f"--server-id={port}",
         f"--init-file={folder / 'init.sql'}",
     ]
-    with subprocess.Popen(
-        [*command, f"--ssl-cert={pem}", f"--ssl-key={pem}", f"--ssl-ca={pem}", *options]
-    ) as process:
-        try:
-            deadline = time.monotonic() + 120
-            while not (root := _connected(port)):
-                assert process.poll() is None, f"MySQL exited:\n{log.read_text()}"
-                assert time.monotonic() < deadline, f"MySQL is not ready:\n{log.read_text()}"
-                time.sleep(0.1)
-            yield Server(port, pem, root)
-        finally:
-            process.kill()
+    command += [f"--ssl-cert={pem}", f"--ssl-key={pem}", f"--ssl-ca={pem}", *options]
+    server = Server(command, port, pem, folder)
+    try:
+        server.start()
+        yield server
+    finally:
+        server.kill()
 
 
 def _connected(port):

@@ -17,6 +17,7 @@ from lakehouse_assets.cdc.mysql.binlog import Binlog, RawEvent
 from lakehouse_assets.cdc.mysql.charsets import Charsets
 from lakehouse_assets.cdc.mysql.connection import Connection, Control
 from lakehouse_assets.cdc.mysql.cursor import Cursor, decoding
+from lakehouse_assets.cdc.mysql.gtids import spelled
 from lakehouse_assets.cdc.mysql.rows import RowDecoder
 from lakehouse_assets.cdc.mysql.statements import Definitions, Statement
 from lakehouse_assets.cdc.mysql.table_map import logged_columns, table_name
@@ -41,17 +42,14 @@ class Changes:
 
     def events(self) -> Generator[Event, None, None]:
         """The events, for ever."""
-        positions.check(self._control, self._latest)
-        place = positions.place_of(self._latest)
-        sizes = {file: size for file, size, *_ in self._control.query("SHOW BINARY LOGS")}
-        # Events state their offsets in 32 bits.
-        direct = place.server == self._server and 0 < place.offset <= sizes.get(place.file, 0) < 2**32
+        place = positions.check(self._control, self._latest)
+        self._latest, witness = max(self._latest, str(place)), place.witness
         with (
             Connection(self._control.settings, timeout=60) as connection,
             closing(Transactions(self._control, place.gtids)) as transactions,
         ):
             log = Binlog(connection)
-            events = log.at(place.file, place.offset) if direct else log.after(place.gtids)
+            events = log.at(witness.file, witness.end) if witness.end else log.after(place.gtids)
             try:
                 with decoding(lambda: f"The event that ends at {log.file}:{log.offset}"):
                     yield from self._translated(log, transactions, events)
@@ -67,8 +65,11 @@ class Changes:
         for kind, body in transactions.committed(log, events):
             if kind == END:
                 if count != transactions.count:
-                    count = transactions.count
-                    self._latest = f"{count:020d} {transactions.gtids} {self._server} {log.offset} {log.file}"
+                    count, (writer, number, micros, _) = transactions.count, transactions.head
+                    self._latest = (  # as `Place` spells it, which takes several times as long
+                        f"{count:020d} {transactions.gtids} {positions.SEEN} {spelled(writer, number)} "
+                        f"{micros} {self._server} {transactions.start} {log.offset} {log.file}"
+                    )
                     mapped.clear()
                 self.reached = (log.file, log.offset)
                 yield Boundary(self._latest)
@@ -87,7 +88,7 @@ class Changes:
             elif kind not in binlog.ROWS:
                 yield from self._definitions.effects(self._statement(kind, body), at)
             elif layout := mapped[body[:6]]:
-                yield _rows(*layout, at, transactions.time_ms, kind, body)
+                yield _rows(*layout, at, transactions.head.micros // 1000, kind, body)
 
     def _layout(self, description: bytes) -> _Layout:
         if description in self._layouts:

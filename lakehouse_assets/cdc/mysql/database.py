@@ -64,6 +64,12 @@ class MySQL(Database):
     def position(self) -> Position:
         return positions.current(self._control)
 
+    def bookmark(self) -> Position:
+        return positions.witnessed(self._control, self.position(), positions.READ)
+
+    def begin_load(self, wanted: Sequence[Wanted]) -> Position:
+        return positions.witnessed(self._control, self.position(), positions.SEEN)
+
     def check_position(self, position: Position) -> None:
         positions.check(self._control, position)
 
@@ -127,7 +133,7 @@ class MySQL(Database):
                         if not isinstance(event := next(events), Boundary):
                             changed = event.at
                     if changed <= position:
-                        return position
+                        return positions.witnessed(control, position, positions.SEEN)
                     connection.query("ROLLBACK")
         raise Unavailable(
             f"{qualified(table.origin)} is written without a pause, so it cannot be loaded exactly. "

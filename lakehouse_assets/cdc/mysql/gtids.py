@@ -44,6 +44,23 @@ class Gtids:
         """How many transactions there are."""
         return sum(end - start for bounds in self._bounds.values() for start, end in _spans(bounds))
 
+    def servers(self) -> set[str]:
+        """The uuids of the servers that wrote them."""
+        return {_name((server, "")) for server, _ in self._bounds}
+
+    def lasts(self, *, beyond: "Gtids") -> "Gtids":
+        """The last transaction of each writer, unless `beyond` has it."""
+        lasts = ((writer, bounds[-1] - 1) for writer, bounds in self._bounds.items())
+        return Gtids(",".join(spelled(*it) for it in lasts if it not in beyond))
+
+    def without(self, some: "Gtids") -> "Gtids":
+        """These transactions less some of them."""
+        rest = Gtids()
+        for writer, bounds in self._bounds.items():
+            if left := sorted({*bounds} ^ {*some._bounds.get(writer, ())}):
+                rest._bounds[writer] = left
+        return rest
+
     def add(self, writer: Writer, number: int) -> bool:
         """Add a transaction, and tell whether it is new."""
         bounds = self._bounds.setdefault(writer, [])
@@ -64,6 +81,11 @@ class Gtids:
             label = bytes([len(tag) << 1]) + tag.encode() if tagged else b""
             parts += [server, label, struct.pack(f"<{len(bounds) + 1}Q", len(bounds) // 2, *bounds)]
         return b"".join(parts)
+
+
+def spelled(writer: Writer, number: int) -> str:
+    """One transaction's GTID."""
+    return f"{_name(writer)}:{number}"
 
 
 def _spans(bounds: Sequence[int]) -> Iterator[tuple[int, int]]:

@@ -9,12 +9,10 @@ from collections.abc import Iterator
 from contextlib import closing
 from tempfile import SpooledTemporaryFile
 
-from lakehouse_assets.cdc.databases.protocol import PositionLost
 from lakehouse_assets.cdc.mysql import binlog
-from lakehouse_assets.cdc.mysql.binlog import Binlog, RawEvent
+from lakehouse_assets.cdc.mysql.binlog import Binlog, Head, RawEvent
 from lakehouse_assets.cdc.mysql.connection import Connection, Control
-from lakehouse_assets.cdc.mysql.cursor import Cursor
-from lakehouse_assets.cdc.mysql.gtids import Gtids, Writer
+from lakehouse_assets.cdc.mysql.gtids import Gtids
 
 END, UNKNOWN = -1, -2  # event types of our own: a transaction's end, and changes that we cannot see
 
@@ -42,11 +40,12 @@ class _Held:
 
 
 class Transactions:
-    """Adds each transaction to `gtids` as it begins. `count` and `time_ms` then describe it."""
+    """Adds each transaction to `gtids` as it begins. `count`, `head` and `start` then describe it."""
 
     def __init__(self, control: Control, gtids: Gtids) -> None:
         self._control = control
-        self.gtids, self.count, self.time_ms = gtids, gtids.count(), 0
+        self.gtids, self.count = gtids, gtids.count()
+        self.head, self.start = Head((b"", ""), 0, 0, 0), 0
         self.inside = False
         self._begun = False  # without BEGIN, a statement is a transaction of its own
         self._xid = b""
@@ -59,7 +58,7 @@ class Transactions:
         for event in events:
             kind, body = event
             if kind in (binlog.GTID, binlog.TAGGED_GTID, binlog.ANONYMOUS_GTID):
-                known = not self._begin(kind, body, log.seconds)
+                known = not self._begin(binlog.head_of(kind, body), log.offset - log.size)
             elif kind == binlog.HEARTBEAT:
                 if not self.inside:
                     yield END, b""
@@ -85,13 +84,11 @@ class Transactions:
         for held in filter(None, (self._held, *self._prepared.values())):
             held.close()
 
-    def _begin(self, kind: int, body: bytes, seconds: int) -> bool:
+    def _begin(self, head: Head, start: int) -> bool:
         if self.inside:
             raise ValueError("a transaction has no end")
-        self.inside = self.gtids.add(*_gtid(kind, body))
-        self.count += self.inside
-        micros = int.from_bytes(body[42:49], "little") & (1 << 55) - 1 if kind == binlog.GTID else 0
-        self.time_ms = micros // 1000 or seconds * 1000
+        self.inside = self.gtids.add(head.writer, head.number)
+        self.count, self.head, self.start = self.count + self.inside, head, start
         return self.inside
 
     def _end(self) -> Iterator[RawEvent]:
@@ -135,7 +132,10 @@ class Transactions:
                 for kind, body in log.at(file):
                     if log.file != file or kind == binlog.HEARTBEAT:
                         break
-                    if kind in (binlog.GTID, binlog.TAGGED_GTID) and _gtid(kind, body) not in self.gtids:
+                    if (
+                        kind in (binlog.GTID, binlog.TAGGED_GTID)
+                        and binlog.head_of(kind, body)[:2] not in self.gtids
+                    ):
                         break
                     if kind == binlog.QUERY and query_text(body) == b"XA START " + xid:
                         if found:
@@ -152,16 +152,3 @@ class Transactions:
 def query_text(body: bytes) -> bytes:
     """The statement of a query event."""
     return body[14 + body[8] + (body[11] | body[12] << 8) :]
-
-
-def _gtid(kind: int, body: bytes) -> tuple[Writer, int]:
-    if kind == binlog.GTID:
-        return (body[1:17], ""), int.from_bytes(body[17:25], "little")
-    if kind == binlog.ANONYMOUS_GTID:
-        raise PositionLost("the log has a transaction without a GTID, so gtid_mode was not always ON.")
-    # A version, a size and a count, and then each field after its number: flags, uuid, number and tag.
-    cursor = Cursor(body)
-    numbers = [cursor.varint() for _ in range(26)]
-    if (numbers[3], numbers[5], numbers[22], numbers[24]) != (0, 1, 2, 3):
-        raise ValueError("a tagged GTID has unknown fields")
-    return (bytes(numbers[6:22]), cursor.take(numbers[25]).decode()), numbers[23] >> 1

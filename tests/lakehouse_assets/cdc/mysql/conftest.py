@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.mysql import Shop
+from tests.support.mysql import Shop, running
 
 
 def _shop(server):
@@ -23,3 +23,15 @@ def shop8(mysql8):
 def any_shop(request, mysql, mysql8):
     """A database on each release in turn."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def spare(mysql8, tmp_path_factory):
+    """A server that tests may restart, restore and reset."""
+    with running(8, tmp_path_factory.mktemp("spare")) as server:
+        yield server
+
+
+@pytest.fixture
+def spare_shop(spare):
+    yield from _shop(spare)

@@ -61,8 +61,9 @@ def test_tagged_gtids(any_shop):
     if any_shop.server.version < (8, 3):
         pytest.skip("tags came with MySQL 8.3")
     watcher = watching(any_shop)
+    writer = f"ffffffff-0000-8080-ffff-fffffffffff{any_shop.server.version[0]}"
     for n in range(2):
-        any_shop(f"SET gtid_next = 'ffffffff-0000-8080-ffff-ffffffffffff:some_tag:{n + 70_000}'")
+        any_shop(f"SET gtid_next = '{writer}:some_tag:{n + 70_000}'")
         any_shop(
             f"INSERT INTO t VALUES ({n}, 'a'); SET gtid_next = AUTOMATIC; INSERT INTO t VALUES ({n + 5}, 'a')"
         )
