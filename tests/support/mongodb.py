@@ -1,9 +1,10 @@
 """A real MongoDB replica set of one member on a loopback port, which takes only passwords over TLS."""
 
 import itertools
+import shutil
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -60,10 +61,75 @@ def initiate(client, port, **settings):
     client.admin.command(
         "replSetInitiate", {"_id": "rs0", "members": [{"_id": 0, "host": f"127.0.0.1:{port}"}], **settings}
     )
+    await_primary(client)
+
+
+def await_primary(client):
     deadline = time.monotonic() + 60
     while not client.admin.command("hello")["isWritablePrimary"]:
         assert time.monotonic() < deadline, "MongoDB has elected no primary"
         time.sleep(0.1)
+
+
+class Private(ExitStack):
+    """A replica set of one for a test that restarts or restores it. `shop` is its database of that name."""
+
+    def __init__(self, folder, *options):
+        super().__init__()
+        self._folder, self._port, self._options = folder, free_port(), options
+        self.url = f"mongodb://127.0.0.1:{self._port}/shop"
+
+    def __enter__(self):
+        initiate(self._start("--replSet", "rs0"), self._port)
+        return self
+
+    def _start(self, *options):
+        quick = ["--oplogSize", "64"] * ("--oplogSize" not in self._options)
+        quick += ["--setParameter", "shutdownTimeoutMillisForSignaledShutdown=0"]
+        command = started("mongod", self._folder, self._port, *options, *quick, *self._options)
+        self._process = self.enter_context(command)
+        client = MongoClient(
+            "127.0.0.1", self._port, directConnection=True, tz_aware=True, datetime_conversion="DATETIME_AUTO"
+        )
+        self.shop = self.enter_context(client).shop
+        return client
+
+    def _stop(self):
+        self.shop.client.close()
+        self._process.terminate()
+        self._process.wait(60)
+
+    @contextmanager
+    def stopped(self):
+        self._stop()
+        yield self._folder / "data"
+        await_primary(self._start("--replSet", "rs0"))
+
+    def restart(self):
+        with self.stopped():
+            pass
+
+    def elect(self):
+        self.shop.client.admin.command("replSetStepDown", 1, force=True, secondaryCatchUpPeriodSecs=0)
+        self.shop.client.admin.command("replSetFreeze", 0)
+        await_primary(self.shop.client)
+
+    def back_up(self, name="backup"):
+        with self.stopped() as data:
+            shutil.rmtree(self._folder / name, ignore_errors=True)
+            shutil.copytree(data, self._folder / name, ignore=shutil.ignore_patterns("*Preplog*", "*Tmplog*"))
+
+    def restore(self, name="backup"):
+        with self.stopped() as data:
+            shutil.rmtree(data)
+            shutil.copytree(self._folder / name, data)
+
+    def begin_new_oplog(self):
+        """What MongoDB's manual has operators do with the files of a backup."""
+        self._stop()
+        self._start().drop_database("local")
+        self._stop()
+        self.__enter__()
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from bson.errors import BSONError
 from pymongo import MongoClient
 from pymongo.common import URI_OPTIONS_VALIDATOR_MAP
 from pymongo.errors import ConfigurationError, OperationFailure, PyMongoError
+from pymongo.monitoring import CommandListener
 
 from lakehouse_assets.cdc.address import Address
 from lakehouse_assets.cdc.databases.protocol import PositionLost
@@ -43,7 +44,7 @@ def check_options(address: Address) -> None:
     replace(address, options=folded).only(URI_OPTIONS_VALIDATOR_MAP.keys() - _OURS)
 
 
-def open_client(address: Address) -> Client:
+def open_client(address: Address, *listeners: CommandListener) -> Client:
     """A client, which connects when it is first used."""
     options: dict[str, Any] = {
         "serverselectiontimeoutms": 10_000,
@@ -60,6 +61,7 @@ def open_client(address: Address) -> Client:
             readConcernLevel="majority",  # nothing that a failover could take back
             datetime_conversion="DATETIME_MS",  # Python's datetime ends with the year 9999
             unicode_decode_error_handler="replace",
+            event_listeners=listeners,
             type_registry=TypeRegistry([_Scripts()]),
         )
     except (ConfigurationError, ValueError, TypeError, OSError) as error:

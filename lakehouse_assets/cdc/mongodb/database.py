@@ -3,7 +3,7 @@
 import base64
 import json
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import islice, pairwise
 from typing import Any
 
@@ -20,7 +20,6 @@ from lakehouse_assets.cdc.databases.protocol import (
     Difference,
     Event,
     Position,
-    PositionLost,
     Reading,
     SourceTable,
     Wanted,
@@ -34,7 +33,9 @@ from lakehouse_assets.cdc.mongodb.connection import (
     translating,
 )
 from lakehouse_assets.cdc.mongodb.documents import ID, id_of, is_whole, rows_of
-from lakehouse_assets.cdc.mongodb.stream import Changes, position_of, time_of, watch
+from lakehouse_assets.cdc.mongodb.history import History
+from lakehouse_assets.cdc.mongodb.positions import Change, Place, number_of, place_of, timestamp_of
+from lakehouse_assets.cdc.mongodb.stream import Changes, Openings
 from lakehouse_assets.cdc.results import Finding
 from lakehouse_assets.cdc.spec import Origin, qualified
 from storage_core.errors import Unsupported
@@ -52,6 +53,8 @@ class MongoDB(Database):
         check_options(address)
         self._address = address
         self._client: Client | None = None
+        self._searched = Place(0)  # where the last search for a last change began, and what it found
+        self._checked: set[Change] = set()  # the last changes of the positions that have passed a check
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MongoDB, (self._address,)
@@ -74,8 +77,22 @@ class MongoDB(Database):
             client.admin.command("ping", session=session)
             yield client[table.origin[0]][table.origin[2]], session
 
+    @contextmanager
+    def _history(self) -> Iterator[History]:
+        with self._connected() as client, client.start_session() as session:
+            yield History(self._address, session)
+
+    def _place(self, history: History) -> Place:
+        """A history's present, with the last change to any collection."""
+        known = self._searched
+        if known.server != history.server or (known.last and history.lacks(known.last)):
+            known = Place(0)
+        last = history.last_change(known.time + 1, history.now, []) or known.last or Change(0)
+        self._searched = place = Place(history.now, last, history.server)
+        return place
+
     def identity(self) -> str:
-        """The same for all. Another cluster shows in its collections' uuids."""
+        """The same for all. Another cluster shows in its history, and in its collections' uuids."""
         return "oplog"
 
     def covers(self, origin: Origin) -> bool:
@@ -106,7 +123,7 @@ class MongoDB(Database):
         path = self._address.path
         try:
             with self._connected() as client:
-                watch(client, path, []).close()
+                (client[path] if path else client).watch().close()
                 client[path].list_collections().close() if path else client.list_database_names()
         except Denied:
             with self._connected() as client:
@@ -137,23 +154,26 @@ class MongoDB(Database):
 
     def position(self) -> Position:
         with self._connected() as client:
-            return position_of(client.admin.command("ping")["operationTime"])
+            return Place(number_of(client.admin.command("ping")["operationTime"])).position
+
+    def bookmark(self) -> Position:
+        with self._history() as history:
+            return self._place(history).position
 
     def check_position(self, position: Position) -> None:
-        time = time_of(position)
-        if position > self.position():
-            raise PositionLost(
-                f"{self._address} has not reached {time}. It is another cluster, or has been restored."
-            )
-        options = {"start_at_operation_time": time, "batch_size": 1, "max_await_time_ms": 1}
-        with (
-            self._connected() as client,
-            watch(client, self._address.path, [{"$project": {ID: 1}}], **options) as stream,
-        ):
-            stream.try_next()
+        place = place_of(position)
+        with self._history() as history:
+            history.check(place)
+            with closing(history.changes(place.time, [], batch_size=1, max_await_time_ms=1)) as changes:
+                next(changes)
+        self._checked.add(place.last or Change(0))
+
+    def check_past(self, position: Position, tables: Sequence[SourceTable]) -> None:
+        with self._history() as history:
+            history.check_past(place_of(position), [table.origin for table in tables])
 
     def describe(self, position: Position) -> str:
-        return str(time_of(position))
+        return str(timestamp_of(place_of(position).time))
 
     def chunks(self, table: SourceTable, rows: int) -> list[str]:
         """Bounds in the index of _id. Unlike $gte and $lt, those span _ids of every type."""
@@ -198,18 +218,29 @@ class MongoDB(Database):
 
     def snapshot(self, table: SourceTable, reading: Reading) -> Generator[pa.Table, None, Position]:
         with self._reading(table) as (collection, session):
-            time = session.operation_time
-            assert time is not None
+            place = self._place(History(self._address, session))
+            time = timestamp_of(place.time)
             find = {"find": collection.name, "readConcern": {"level": "snapshot", "atClusterTime": time}}
             with collection.database.cursor_command(find, codec_options=collection.codec_options) as cursor:
                 while documents := list(islice(cursor, 1000)):
                     yield rows_of(documents, reading)
-        return position_of(time)
+        return place.position
 
     def log(self, tables: Sequence[SourceTable], start: Position) -> Generator[Event, None, None]:
         # The client outlives a `close` in between, which a stream's could not.
-        with translating(self._address), open_client(self._address) as client:
-            yield from Changes(client, self._address.path, tables).events(start)
+        with (
+            translating(self._address),
+            open_client(self._address, openings := Openings()) as client,
+            client.start_session() as session,
+        ):
+            history, place = History(self._address, session), place_of(start)
+            history.check(place)
+            # Tables that are ahead of `start` get these positions too, and may depend on later changes.
+            last = place.last or self._place(history).last or Change(0)
+            later = sorted((it for it in self._checked if it > last), reverse=True)
+            last = next((it for it in later if not history.lacks(it)), last)
+            self._checked = {last}
+            yield from Changes(client, openings, tables).events(history, place.time, last)
 
     def catch_up(self, known: SourceTable, now: SourceTable) -> Difference:
         if known.detail.get("uuid") != now.detail.get("uuid"):

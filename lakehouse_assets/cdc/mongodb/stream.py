@@ -1,21 +1,16 @@
-"""The change stream as the sync's events.
-
-A position is a cluster time, which all changes of a transaction share. A resume token would do too, but it
-can point into the middle of a transaction, and none exists for the moment at which a load begins.
-"""
+"""The change stream as the sync's events."""
 
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any
+from contextlib import closing
 
 import numpy as np
 from bson import Timestamp
-from pymongo.change_stream import ChangeStream
+from pymongo.monitoring import CommandFailedEvent, CommandListener, CommandStartedEvent, CommandSucceededEvent
 
 from lakehouse_assets.cdc.databases.protocol import (
     Boundary,
     Decoded,
     Event,
-    Position,
     Reading,
     Rows,
     SourceTable,
@@ -23,8 +18,9 @@ from lakehouse_assets.cdc.databases.protocol import (
 )
 from lakehouse_assets.cdc.mongodb.connection import Client, Document
 from lakehouse_assets.cdc.mongodb.documents import ID, rows_of
+from lakehouse_assets.cdc.mongodb.history import History, change_of, matching
+from lakehouse_assets.cdc.mongodb.positions import Change, Place
 from lakehouse_assets.cdc.spec import Origin
-from storage_core.errors import Corrupt
 from storage_core.format.schema import DELETE, INSERT, UPDATE_AFTER
 
 _KINDS = {"insert": INSERT, "update": UPDATE_AFTER, "replace": UPDATE_AFTER, "delete": DELETE}
@@ -36,18 +32,6 @@ _FIELDS = {
     "txnNumber": 1,
     "size": {"$bsonSize": "$fullDocument"},
 }
-
-
-def position_of(time: Timestamp) -> Position:
-    """The position after all that happened up to a cluster time."""
-    return f"{time.time << 32 | time.inc:020d}"
-
-
-def time_of(position: Position) -> Timestamp:
-    """The reverse."""
-    if not (position.isdecimal() and int(position) < 2**64):
-        raise Corrupt(f"{position!r:.100} is not a position in a MongoDB oplog. Reload the table.")
-    return Timestamp(*divmod(int(position), 2**32))
 
 
 class _Decoder:
@@ -63,61 +47,53 @@ class _Decoder:
         return [item]
 
 
-def watch(client: Client, database: str, pipeline: list[Document], **options: Any) -> ChangeStream[Document]:
-    """A stream of one database's changes, or of all."""
-    return (client[database] if database else client).watch(pipeline, **options)
+class Openings(CommandListener):
+    """Counts the streams that a client opens. PyMongo resumes one unasked, in whatever history it finds."""
+
+    count = 0
+
+    def started(self, event: CommandStartedEvent) -> None:
+        self.count += event.command_name == "aggregate"
+
+    def succeeded(self, event: CommandSucceededEvent) -> None:
+        pass
+
+    def failed(self, event: CommandFailedEvent) -> None:
+        pass
 
 
 class Changes:
     """One reading of some collections' changes."""
 
-    def __init__(self, client: Client, database: str, tables: Sequence[SourceTable]) -> None:
-        self._client, self._database = client, database
+    def __init__(self, client: Client, openings: Openings, tables: Sequence[SourceTable]) -> None:
+        self._client, self._openings = client, openings
         self._decoders = {table.origin: _Decoder() for table in tables}
         self._images = bool(tables) and all(table.detail.get("images") for table in tables)
 
-    def events(self, start: Position) -> Generator[Event, None, None]:
-        """The events, for ever."""
-        sharded = self._client.admin.command("hello").get("msg") == "isdbgrid"
+    def events(self, history: History, start: int, last: Change) -> Generator[Event, None, None]:
+        """The events after a time, for ever. The tables depend on the history up to the change `last`."""
         done = latest = start
-        # A stream that starts later would report that later time as reached, before it has come.
-        begin: Document = {"start_at_operation_time": time_of(start)}
-        while True:
-            with self._open(begin) as stream:
-                while stream.alive:
-                    change = stream.try_next()
-                    if change is None:
-                        # The token begins with the time that the stream has read to. Other shards may
-                        # still have changes of that very time.
-                        read = int((stream.resume_token or {}).get("_data", "")[2:18] or "0", 16) - sharded
-                        done = max(done, f"{read:020d}")
-                        if done >= latest:
-                            yield Boundary(done)
-                    elif (at := position_of(change["clusterTime"])) > start:
-                        if at > latest > done:
-                            yield Boundary(done := latest)
-                        latest = at
-                        yield from self._translated(change, at)
-                begin = {"start_after": stream.resume_token}  # dropping the database ends its stream
-
-    def _open(self, begin: Document) -> ChangeStream[Document]:
-        names = {"$in": sorted({origin[2] for origin in self._decoders})}
-        databases = {"$in": sorted({origin[0] for origin in self._decoders})}
-        wanted = [{f"{side}.db": databases, f"{side}.coll": names} for side in ("ns", "to")]
-        pipeline: list[Document] = [
-            {"$match": {"$or": [*wanted, {"operationType": "invalidate"}]}},
-            {"$project": _FIELDS},
-        ]
-        full = "whenAvailable" if self._images else "updateLookup"
-        return watch(
-            self._client,
-            self._database,
-            pipeline,
-            full_document=full,
+        opened = -1
+        changes = history.changes(
+            start,
+            [matching(self._decoders), {"$project": _FIELDS}],
+            full_document="whenAvailable" if self._images else "updateLookup",
             max_await_time_ms=100,
             batch_size=10_000,
-            **begin,
         )
+        with closing(changes):
+            for change in changes:
+                if opened != self._openings.count:
+                    history.confirm(Place(done, last, history.server))
+                    opened = self._openings.count
+                if isinstance(change, int):
+                    if (done := max(done, change)) >= latest:
+                        yield Boundary(Place(done, last, history.server).position)
+                elif (this := change_of(change)).time > start:
+                    if this.time > latest > done:
+                        yield Boundary(Place(done := latest, last, history.server).position)
+                    latest, last = this.time, max(last, this)
+                    yield from self._translated(change, f"{latest:020d}")
 
     def _translated(self, change: Document, at: str) -> Iterator[Event]:
         operation, origin = change["operationType"], _origin(change.get("ns"))

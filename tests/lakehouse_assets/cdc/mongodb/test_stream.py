@@ -118,7 +118,7 @@ def test_a_position_that_the_oplog_has_dropped_is_lost(tmp_path, mongodb):
         root.shop.t.insert_one({})
         watcher = Watcher(f"mongodb://127.0.0.1:{port}/shop")
         first = root.local.oplog.rs.find_one()["ts"]
-        while root.local.oplog.rs.find_one()["ts"].time <= max(first.time, int(watcher.position) >> 32):
+        while root.local.oplog.rs.find_one()["ts"].time <= max(first.time, int(watcher.position[:20]) >> 32):
             root.shop.other.insert_one({"v": "x" * 500_000})
             root.admin.command("fsync")
         with pytest.raises(PositionLost, match="oplog"):
