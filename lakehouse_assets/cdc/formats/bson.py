@@ -4,32 +4,46 @@ import base64
 import json
 import re
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Raw
+from numpy.typing import NDArray
 
+from lakehouse_assets.cdc.decode import numbers
 from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.decode.columns import BIGINT, Column
+from lakehouse_assets.cdc.decode.columns import BIGINT, DOUBLE, Column
 from lakehouse_assets.cdc.decode.connect import Shape
 from lakehouse_assets.cdc.decode.messages import Dialect, Long, Message, Source, Spelled
 from lakehouse_assets.cdc.formats.debezium import orphaned, why_no_change
 from lakehouse_assets.cdc.formats.parser import Bad, Parsed, Parser, json_messages, members
+from lakehouse_assets.cdc.letter_case import second_column
 from lakehouse_assets.cdc.pieces import Records
 from lakehouse_assets.cdc.spec import Origin
+from lakehouse_assets.cdc.unfit import owner_of, text_column
 from storage_core.format.types import BYTES, STRING, TEXTS, Type
 
 _ID = "_id"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MS = timedelta(milliseconds=1)
 _LIKE_OTHERS = re.compile(r'[0-9a-f]{24}\Z|["{]')  # a string `_id` that must be quoted to stay distinct
-_PLAIN, _DATE, _BINARY = "p", "d", "b"
+_FIRST_MS, _LAST_MS = -62_135_596_800_000, 253_402_300_799_999  # of the years 1 to 9999
+_DATE, _BINARY = tk.ARRAY + 1, tk.ARRAY + 2  # further kinds of token
 _SHAPES = {_DATE: Shape(Type("TIMESTAMP_LTZ", size=3)), _BINARY: Shape(BYTES)}
+_WRAPPERS = (
+    (tk.NUMBER, r'^\{"\$number(Int|Long|Double)":"[^"]*"\}$'),
+    (_DATE, r'^\{"\$date":'),
+    (_BINARY, r'^\{"\$binary":'),
+    (tk.TEXT, r'^\{"\$binary":.*"(subType|\$type)":"0?4"'),  # a UUID
+)
+_KIND_OF_TYPE = {"BOOLEAN": tk.BOOLEAN, "TIMESTAMP_LTZ": _DATE, "VARBINARY": _BINARY}
+_KIND_OF_TYPE |= dict.fromkeys(("BIGINT", "DOUBLE", "DECIMAL"), tk.NUMBER)
 _NO_DOCUMENT = (
     "Passed over updates that carry no document. That is harmless if it was deleted right after. "
     "Otherwise set the connector's capture.mode=change_streams_update_full, and take a new snapshot."
@@ -58,22 +72,80 @@ _DECODE = msgspec.json.Decoder(_Event | None).decode
 class _Documents(Dialect):
     adaptive = True
 
+    def arrange(self, tokens: dict[str, pa.Array], columns: Mapping[str, Column]) -> dict[str, pa.Array]:
+        arranged = _cases_apart(tokens, columns)
+        for name, own in list(arranged.items()):
+            if name == _ID or not (unfit := _unfit(own, columns.get(name.casefold()))).any():
+                continue
+            arranged[name], texts = tk.only(own, ~unfit), tk.only(own, unfit)
+            if (other := arranged.get(text_column(name))) is not None:
+                clash = unfit & tk.mask(other.is_valid())
+                tk.refuse(own, clash, f"belongs in {text_column(name)!r}. Declare {name!r} as STRING")
+                texts = pc.coalesce(texts, other)
+            arranged[text_column(name)] = texts
+        return arranged
+
     def respell(
         self, schema: bytes, name: str, tokens: pa.Array, shape: Shape | None, known: Column | None
     ) -> Spelled:
         if name == _ID:
             return _identities(tokens, known)
-        nested = tk.kinds(tokens) >= tk.OBJECT
-        if not nested.any():
-            return Spelled(tokens, None, known)
-        tagged = tk.each(tk.only(tokens, nested), _tagged, pa.string(), "is not Extended JSON")
-        tags = pc.if_else(tokens.is_valid(), pc.utf8_slice_codeunits(tagged, 0, 1).fill_null(_PLAIN), None)
-        values = pc.coalesce(pc.utf8_slice_codeunits(tagged, 1), tokens)
-        first = tags.drop_null()[0].as_py()
-        if not (known and known.state == "declared"):
-            advice = "is of another type than the field's earlier values. Declare the column as STRING"
-            tk.refuse(tokens, tk.mask(pc.not_equal(tags, first)), advice)
-        return Spelled(values, _SHAPES.get(first), known)
+        kinds = _kinds(tokens)
+        found = set(np.unique(kinds).tolist()) - {tk.NOTHING}
+        wrapped = tk.only(tokens, tk.kinds(tokens) >= tk.OBJECT)
+        values = pc.coalesce(tk.each(wrapped, _unwrapped, pa.string(), "is not Extended JSON"), tokens)
+        if known.type.kind in TEXTS if known else found and (len(found) > 1 or owner_of(name) != name):
+            return Spelled(values, Shape(known.type if known else STRING), known)
+        if not known and found == {tk.NUMBER} and not (tk.kinds(values) == tk.NUMBER).any():  # only NaN
+            return Spelled(values, Shape(DOUBLE), known)
+        return Spelled(values, _SHAPES.get(int(kinds[kinds.astype(bool).argmax()])), known)
+
+
+def _cases_apart(tokens: dict[str, pa.Array], columns: Mapping[str, Column]) -> dict[str, pa.Array]:
+    """One column for a name in any letter case, and a second where one document has two spellings."""
+    stored = {_ID, *(column.name for column in columns.values())}
+    first: dict[str, str] = {}
+    for name in sorted(tokens, key=lambda name: (name != _ID, name not in stored)):
+        first.setdefault(name.casefold(), name)
+    arranged = {name: own for name, own in tokens.items() if first[name.casefold()] == name}
+    for name in [name for name in tokens if name not in arranged]:
+        taken = arranged[first[name.casefold()]]
+        arranged[first[name.casefold()]] = pc.coalesce(taken, tokens[name])
+        if (both := tk.mask(pc.and_(taken.is_valid(), tokens[name].is_valid()))).any():
+            arranged[second_column(name)] = tk.only(tokens[name], both)
+    return arranged
+
+
+def _kinds(tokens: pa.Array) -> NDArray[np.int8]:
+    """What each value is to MongoDB. All that is stored as text counts as text."""
+    kinds = tk.kinds(tokens)
+    if (nested := kinds >= tk.OBJECT).any():
+        kinds[nested] = tk.TEXT
+        for kind, pattern in _WRAPPERS:
+            kinds[tk.mask(pc.match_substring_regex(tokens, pattern))] = kind
+    return kinds
+
+
+def _unfit(tokens: pa.Array, known: Column | None) -> tk.Mask:
+    """The values that a column cannot hold. Messages cannot be loaded again, so a column keeps its type."""
+    kinds, wanted = _kinds(tokens), _KIND_OF_TYPE.get(known.type.kind) if known else None
+    unfit = np.zeros(len(tokens), bool)
+    if known and wanted and known.state != "declared":
+        unfit = (kinds != wanted) & (kinds != tk.NOTHING)
+        if known.type.kind == "DECIMAL":
+            unfit &= ~tk.mask(pc.starts_with(tokens, '{"$numberDecimal":'))
+        if known.type == DOUBLE:
+            unfit |= numbers.rounded_by_double(_whole_numbers(tokens, kinds == tk.NUMBER))
+    if wanted == _DATE or (not known and (kinds[kinds != tk.NOTHING] == _DATE).all()):
+        ms = _whole_numbers(tokens, kinds == _DATE).cast(pa.float64()).fill_null(0).to_numpy()
+        unfit |= (ms < _FIRST_MS) | (ms > _LAST_MS)
+    return unfit
+
+
+def _whole_numbers(tokens: pa.Array, which: tk.Mask) -> pa.Array:
+    """The digits of those tokens that are integers or milliseconds, in whatever wrappers."""
+    found = pc.extract_regex(tk.only(tokens, which), r'^(?:\{"\$(?:date|numberLong)":)*"?(?P<n>-?\d+)"?\}*$')
+    return pc.struct_field(found, "n")
 
 
 class Bson(Parser):
@@ -167,20 +239,20 @@ def _identity(token: str) -> str:
     return _dumps(value if plain else _dumps(value))
 
 
-def _tagged(token: str) -> str:
-    """A letter for the kind of an object or an array, and the token that stands for it."""
+def _unwrapped(token: str) -> str:
+    """The token that stands for an object or an array."""
     value = _relaxed(json.loads(token))
     match value:
         case {"$oid": str(text)} | {"$numberDecimal": str(text)} | {"$numberDouble": str(text)}:
-            return _PLAIN + _dumps(text) if len(value) == 1 else _PLAIN + _dumps(value)
+            return _dumps(text if len(value) == 1 else value)
         case {"$date": dict() | str() as when}:
             moment = when if isinstance(when, str) else _iso(int(when["$numberLong"]))
-            return _DATE + _dumps(moment or value)
+            return _dumps(moment or value)
         case {"$binary": {"base64": str(text), "subType": "04"}}:
-            return _PLAIN + _dumps(str(uuid.UUID(bytes=base64.b64decode(text, validate=True))))
+            return _dumps(str(uuid.UUID(bytes=base64.b64decode(text, validate=True))))
         case {"$binary": {"base64": str(text)}}:
-            return _BINARY + _dumps(text)
-    return _PLAIN + _dumps(value)
+            return _dumps(text)
+    return _dumps(value)
 
 
 def _relaxed(value: Any) -> Any:
