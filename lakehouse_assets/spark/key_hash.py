@@ -106,12 +106,12 @@ def _bits(value: str, kind: pa.DataType) -> str:
         return _bits(f"unix_date({value})", pa.int32())
     if pa.types.is_decimal(kind):
         return f"CAST({value} * {10**kind.scale}BD AS BIGINT)"
-    # SQL has no other way to a float's bits that tells -0.0 from 0.0.
+    # SQL has no other way to a float's bits that tells -0.0 from 0.0. All NaNs get the same.
     if pa.types.is_float64(kind):
-        call = f"reflect('java.lang.Double', 'doubleToRawLongBits', coalesce({value}, 0D))"
+        call = f"reflect('java.lang.Double', 'doubleToLongBits', coalesce({value}, 0D))"
         return _bits(call, pa.int64())
     if pa.types.is_float32(kind):
-        return _bits(f"reflect('java.lang.Float', 'floatToRawIntBits', coalesce({value}, 0F))", pa.int32())
+        return _bits(f"reflect('java.lang.Float', 'floatToIntBits', coalesce({value}, 0F))", pa.int32())
     raise Unsupported(f"A column of type {kind} cannot be part of a bucket key.")
 
 

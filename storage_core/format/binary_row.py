@@ -1,11 +1,12 @@
 """Paimon's BinaryRow, as manifests hold keys, partitions and statistics."""
 
+import math
 import struct
 from collections.abc import Sequence
 from decimal import Context, Decimal
 from typing import Any
 
-from storage_core.format.types import BINARIES, TEXTS, TIMESTAMPS, Type
+from storage_core.format.types import BINARIES, FLOATS, TEXTS, TIMESTAMPS, Type
 from storage_core.format.values import Row
 
 EMPTY_ROW = bytes(12)
@@ -79,6 +80,8 @@ def encode_row(values: Sequence[Any], types: Sequence[Type]) -> bytes:
             else:
                 _POINTER.pack_into(row, slot, len(data), len(row))
                 row += data + bytes(-len(data) % 8)
+        elif kind.kind in FLOATS and math.isnan(value):  # NaN is one value, whatever its bits
+            _SLOTS[kind.kind].pack_into(row, slot, math.nan)
         else:
             plain = unscaled(value, kind.scale) if kind.kind == "DECIMAL" else value
             _SLOTS[kind.kind].pack_into(row, slot, plain)

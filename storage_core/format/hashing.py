@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from storage_core.format.binary_row import encode_row, header_size, per_milli, reserved_size
 from storage_core.format.schema import TableSchema
-from storage_core.format.types import BINARIES, TEXTS, Type
+from storage_core.format.types import BINARIES, FLOATS, TEXTS, Type
 from storage_core.format.values import Row, contiguous
 from storage_core.format.words import Variable, Words, of_width, variable_of
 
@@ -116,6 +116,9 @@ def _encode(column: pa.Array, kind: Type, null: NDArray[np.bool_]) -> tuple[Word
     raw = np.frombuffer(column.buffers()[1], np.uint8, len(column) * width, column.offset * width)
     if column.null_count:
         raw = np.where(np.repeat(null, width), np.uint8(0), raw)
+    if kind.kind in FLOATS:  # NaN is one value, whatever its bits
+        floats = raw.view(f"<f{width}")
+        raw = np.where(np.isnan(floats), floats.dtype.type(np.nan), floats)
     if kind.kind == "DECIMAL":
         return _encode_wide_decimal(raw, null) if reserved_size(kind) else (raw.view("<u8")[::2], None)
     if reserved_size(kind):

@@ -3,22 +3,24 @@
 import math
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from storage_core.errors import InvalidInput
 from storage_core.format.binary_row import decode_row, per_milli
 from storage_core.format.schema import TableSchema
-from storage_core.format.types import BINARIES, FLOATS, TIMESTAMPS, Type
+from storage_core.format.types import BINARIES, FLOATS, TIMESTAMPS, Type, is_any_text
 from storage_core.format.values import Row, to_array, to_python
 
 _ESCAPED = re.compile(r"""[\x00-\x1f\x7f"#%'*/:=?\\{}\[\]^]""")
 # Java's idea of white space, which leaves out the no-break spaces.
 _BLANK = re.compile(r"[^\S\x85\xa0\u2007\u202f]*")
+_MAX_FOLDER_BYTES = 255
 
 
 @lru_cache(maxsize=16_384)
@@ -28,12 +30,8 @@ def partition_values(partition: bytes, schema: TableSchema) -> Row:
 
 
 def python_values(partition: bytes, schema: TableSchema) -> Row:
-    """A partition's values, as users see them. One that Python cannot hold, as year 10000, stays a number."""
-    values = list(partition_values(partition, schema))
-    for index, kind in enumerate(schema.types(schema.partition_by)):
-        with suppress(OverflowError, ValueError):
-            (values[index],) = to_python((values[index],), (kind,))
-    return tuple(values)
+    """A partition's values, as users see them."""
+    return to_python(partition_values(partition, schema), schema.types(schema.partition_by))
 
 
 def partition_table(partitions: Sequence[bytes], schema: TableSchema) -> pa.Table:
@@ -59,6 +57,32 @@ def partition_folder(partition: bytes, schema: TableSchema) -> str:
         shown = schema.options.default_partition if _BLANK.fullmatch(text) else text
         parts.append(f"{_escape(field.name)}={_escape(shown)}/")
     return "".join(parts)
+
+
+def is_overlong(partition: bytes, schema: TableSchema) -> bool:
+    """Whether one of the partition's folders has a name that file systems refuse."""
+    return max(map(len, partition_folder(partition, schema).encode().split(b"/"))) > _MAX_FOLDER_BYTES
+
+
+def overlong_row(rows: pa.Table, partition_by: Sequence[str]) -> tuple[int, str] | None:
+    """A row whose partition value is too long for a folder's name, and the reason to give for it."""
+    for name in partition_by:
+        if name not in rows.column_names or not is_any_text(rows[name].type):
+            continue
+        room, sizes = _MAX_FOLDER_BYTES - len(_escape(name).encode()) - 1, pc.binary_length(rows[name])
+        for value in pc.unique(rows[name].filter(pc.greater(sizes, room // 3))).to_pylist():
+            if (size := len(_escape(value).encode())) > room and not _BLANK.fullmatch(value):
+                return pc.index(rows[name], value).as_py(), (
+                    f"column {name!r}: a partition value takes {size} bytes in its folder's name, which has "
+                    f"room for {room}. Shorten the value, or partition by another column"
+                )
+    return None
+
+
+def check_folders(rows: pa.Table, partition_by: Sequence[str]) -> None:
+    """Refuse rows whose partition can have no folder."""
+    if found := overlong_row(rows, partition_by):
+        raise InvalidInput(f"{found[1]}.")
 
 
 def _escape(text: str) -> str:

@@ -42,8 +42,18 @@ def to_array(values: Iterable[Any], kind: Type) -> pa.Array:
 
 
 def to_python(row: Row, types: Iterable[Type]) -> Row:
-    """Stored values as users see them: dates as dates."""
-    return tuple(to_array([value], kind)[0].as_py() for value, kind in zip(row, types, strict=True))
+    """Stored values as users see them: dates as dates.
+
+    One that Python cannot hold, as year 10000, stays a number.
+    """
+
+    def seen(value: Any, kind: Type) -> Any:
+        try:
+            return to_array([value], kind)[0].as_py()
+        except (OverflowError, ValueError):
+            return value
+
+    return tuple(seen(value, kind) for value, kind in zip(row, types, strict=True))
 
 
 def contiguous(column: pa.Array | pa.ChunkedArray) -> pa.Array:

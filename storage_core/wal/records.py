@@ -12,18 +12,15 @@ from storage_core.format.evolution import evolved
 from storage_core.format.features import check_writable
 from storage_core.format.files import codec
 from storage_core.format.layout import MissingFile
-from storage_core.format.partitions import describe, partition_folder
+from storage_core.format.partitions import check_folders
 from storage_core.format.schema import KIND, KIND_FIELD, TableSchema
 from storage_core.history.view import View
 from storage_core.lsm.reader import merge_order
 from storage_core.merge.engine import kinds_of, retracts
 from storage_core.merge.engines import engine_for
 from storage_core.merge.ordering import comparable, group_starts, sort_order
-from storage_core.read.key_groups import by_partition
 from storage_core.wal.frames import Batch
 from storage_core.write.conform import POSITION, check_columns, conformed
-
-_MAX_FOLDER_BYTES = 255
 
 
 class Admission:
@@ -50,12 +47,7 @@ class Admission:
 
     def _check(self, records: pa.Table) -> None:
         schema, options = self.schema, self.schema.options
-        for partition, _ in by_partition(records, schema) if schema.partition_by else ():
-            if max(map(len, partition_folder(partition, schema).encode().split(b"/"))) > _MAX_FOLDER_BYTES:
-                raise InvalidInput(
-                    f"the partition {describe(partition, schema)[:60]}... needs a folder name of more than "
-                    f"{_MAX_FOLDER_BYTES} bytes. Shorten the value."
-                )
+        check_folders(records, schema.partition_by)
         if options.file_format != "parquet":  # which holds every value
             trial = codec(options.file_format).open_writer(pa.MockOutputStream(), schema.fields, options, ())
             trial.write(records.select(list(schema.by_name)))

@@ -21,6 +21,7 @@ from storage_core.errors import (
     about,
 )
 from storage_core.files.store import is_url
+from storage_core.format.materialized import check_write
 from storage_core.history.commit import Commit
 from storage_core.history.history import History
 from storage_core.history.view import View
@@ -74,6 +75,7 @@ class BufferedWriter:
         self._flush_bytes, self._flush_after = flush_bytes, flush_after.total_seconds()
         self._timeout = timeout.total_seconds()
         self._admission, self._schema_seen = Admission(history.current().schema), time.monotonic()
+        check_write(self._admission.schema)
         self._log = Log(
             _folder(log, layout.root),
             layout.name if layout.branch is None else f"{layout.name}, branch {layout.branch}",

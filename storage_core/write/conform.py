@@ -39,8 +39,9 @@ def as_reader(data: Any) -> pa.RecordBatchReader:
             f"the data cannot be turned into Arrow: {'; '.join(map(str, error.args))}."
         ) from None
     raise InvalidInput(
-        f"cannot write a {type(data).__name__}. Give an Arrow table or reader, or a pandas or Polars frame; "
-        "Spark's go through lakehouse_assets.spark.write."
+        f"a {type(data).__name__} is not a frame of rows. Give an Arrow table, such as "
+        'pyarrow.table({"id": [1, 2]}), an Arrow reader, or a pandas or Polars frame. Spark DataFrames go '
+        "through lakehouse_assets.spark.write or lookup_join."
     )
 
 

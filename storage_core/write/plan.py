@@ -13,7 +13,8 @@ from storage_core import ambient
 from storage_core.errors import InvalidInput, SnapshotExpired, about
 from storage_core.format.blob.sources import Streams
 from storage_core.format.features import check_writable
-from storage_core.format.partitions import describe
+from storage_core.format.materialized import check_write
+from storage_core.format.partitions import check_folders, describe, is_overlong, partition_table
 from storage_core.format.schema import TableSchema
 from storage_core.format.snapshot import BATCH_IDENTIFIER, to_millis
 from storage_core.history.carried import CommitId, Progress, carried_at
@@ -128,13 +129,16 @@ class WritePlan:
             found = {
                 p: records.num_rows if at is None else len(at) for p, at in by_partition(records, self.schema)
             }
-            if self.where is not None:
-                new = found.keys() - counts.keys()
-                if outside := new - matching_partitions(new, self.where, self.schema):
-                    raise InvalidInput(
-                        f"rows belong to the partition {describe(min(outside), self.schema)}, which the "
-                        "overwrite's `where` leaves out. Filter them out, or widen `where`."
-                    )
+            new = found.keys() - counts.keys()
+            if self.where is not None and (outside := new - matching_partitions(new, self.where, schema)):
+                raise InvalidInput(
+                    f"rows belong to the partition {describe(min(outside), schema)}, which the "
+                    "overwrite's `where` leaves out. Filter them out, or widen `where`."
+                )
+            # A store with no limit on folder names may hold such a partition already.
+            long = {partition for partition in new if is_overlong(partition, schema)}
+            if long and (long := long - {entry.partition for entry in self.view.entries(long)}):
+                check_folders(partition_table([min(long)], schema), schema.partition_by)
             counts.update(found)
             yield records
 
@@ -156,6 +160,7 @@ def plan_write(
     if watermark is not None and not isinstance(watermark, int):
         watermark = to_millis(moment_of(watermark))
     started, view = ambient.now_ms(), history.current()
+    check_write(view.schema, [step.name for step in progress])
     if check_writable(view.schema).primary_key:
         engine_for(view.schema)
     sequence, replayed = started << TASK_BITS, False

@@ -8,7 +8,7 @@ import pyarrow as pa
 from storage_core.errors import InvalidInput, SnapshotExpired
 from storage_core.format.partitions import describe
 from storage_core.format.schema import DELETE, KIND_FIELD
-from storage_core.format.values import contiguous
+from storage_core.format.values import contiguous, stored_row, to_python
 from storage_core.history.view import View
 from storage_core.lsm.bucket import Bucket
 from storage_core.lsm.reader import BucketReader, constant
@@ -78,7 +78,10 @@ class Relocator:
             rows = BucketReader(files, bucket).rows_of(keys, names)
             ours = find_keys(*([side[name] for name in schema.primary_key] for side in (rows, records))) >= 0
             if self._overwrite and ours.any():
-                key = rows.filter(ours).select(schema.primary_key).slice(0, 1).to_pylist()[0]
+                found = stored_row(rows, schema.primary_key, int(ours.argmax()))
+                key = dict(
+                    zip(schema.primary_key, to_python(found, schema.types(schema.primary_key)), strict=True)
+                )
                 raise InvalidInput(
                     f"the key {key} lives in {describe(bucket.partition, schema)}, which this overwrite must "
                     "leave alone. Overwrite that partition too, or use `write` to move the row."
