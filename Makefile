@@ -23,7 +23,7 @@ demo: java $(INSTALLED)
 	$(RUN) lakehouse demo --dir "$(DEMO_DIR)"
 
 ui: java $(INSTALLED)
-	$(RUN) lakehouse demo --dir "$(DEMO_DIR)" --ui
+	$(RUN) lakehouse demo --dir "$(DEMO_DIR)" --ui $(if $(PORT),--port "$(PORT)")
 
 feed: $(INSTALLED)
 	$(RUN) lakehouse demo --dir "$(DEMO_DIR)" --feed

@@ -48,6 +48,7 @@ flight_ops = lh.cdc_sync(
         "planes": "ods.planes",
     },
     repair_late="31d",
+    freshness="10m",
 )
 def flight_facts(flights: DataFrame, airlines: Table, airports: Table, planes: Table) -> DataFrame:
     """Each flight with its airline, destination and aircraft."""
@@ -65,6 +66,7 @@ delays = lh.materialized_table(
     "dws.delays",
     description="Arrivals and their delays for each day and airline. Less than 15 minutes late is on time.",
     primary_key=["dt", "carrier"],
+    freshness="15m",
     sql="""
         SELECT dt, carrier, airline, count(*) AS flights, count(arr_delay) AS arrivals,
                count_if(arr_delay < 15) AS on_time,

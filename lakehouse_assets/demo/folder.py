@@ -18,6 +18,10 @@ telemetry:
 nux:
   enabled: false
 
+# Otherwise each run prints every one of its events.
+python_logs:
+  python_log_level: INFO
+
 # Each run may start a JVM, and SQLite serves few writers at once.
 concurrency:
   runs:
