@@ -35,9 +35,9 @@ USUAL_ROWS = 20
 
 
 def tables(tables: Tables = None, *, warehouse: Warehouse, output: Output = Format.TABLE) -> None:
-    """List the tables, with their keys and latest commits.
+    """List the tables, with their keys, numbers of rows and latest commits.
 
-    `records` are those stored, which include the superseded versions of rows.
+    CSV and JSON also have `records`, which are those stored, with the superseded versions of rows.
 
     Examples:
       lakehouse tables
@@ -53,11 +53,12 @@ def tables(tables: Tables = None, *, warehouse: Warehouse, output: Output = Form
         "primary_key",
         "partition_by",
         "columns",
-        "records",
+        "rows" if output == Format.TABLE else "records",
         "snapshot",
         "committed_at",
     )
-    report((*fields, "error"), (record for record, _ in described), output, sparse=True)
+    more = ("error",) if output == Format.TABLE else ("error", "rows")
+    report((*fields, *more), (record for record, _ in described), output, sparse=True)
     errors = [error for _, error in described if error]
     for error in errors:
         complain(f"error: {error}")
@@ -76,10 +77,12 @@ def kind_of(options: Mapping[str, str]) -> str:
 
 def _describe(catalog: "Catalog", name: str) -> tuple[Record, LakehouseError | None]:
     from storage_core.engine import history_of
+    from storage_core.read.scan import plan_scan
 
     try:
         with about(name):
             view = history_of(catalog.table(name)).current()
+            rows = plan_scan(view, []).count()
     except LakehouseError as error:
         return {"table": name, "error": str(error)}, error
     schema, latest = view.schema, view.snapshot
@@ -89,6 +92,7 @@ def _describe(catalog: "Catalog", name: str) -> tuple[Record, LakehouseError | N
         "primary_key": schema.primary_key,
         "partition_by": schema.partition_by,
         "columns": len(schema.fields),
+        "rows": rows,
         "records": latest.total_records if latest else 0,
         "snapshot": latest and latest.id,
         "committed_at": latest and latest.time,
