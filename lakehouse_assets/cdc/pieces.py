@@ -3,7 +3,7 @@
 A partition is treated as a file that only grows, whose size and offsets count messages.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lakehouse_assets.cdc.decode.tokens import Ints
@@ -62,6 +62,8 @@ class Records:
     times: Ints | None = None  # ms since 1970; 0 is unknown
     topic: str = ""
     follows: int = -1  # the offset of the message before the first, where that is known
+    folders: dict[str, str | None] = field(default_factory=dict)  # the columns that a file's path holds
+    position: int = 0  # of a file of AWS DMS among its table's
 
     @property
     def origin(self) -> tuple[str, str, str]:

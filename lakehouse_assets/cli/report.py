@@ -1,6 +1,5 @@
 """Printing what a command found or did: one record for each thing, with the same fields in every record."""
 
-import csv
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -36,15 +35,14 @@ def report(
             raise
         _print_table(fields, gathered, stream, sparse=sparse)
         return
-    writer = csv.writer(stream, lineterminator="\n")
     if output == Format.CSV and header:
-        writer.writerow(fields)
+        stream.write(_csv(fields, fields))
     for record in records:
         values = {field: _plain(record.get(field)) for field in fields}
         if output == Format.JSON:
             stream.write(_json(values) + "\n")
         else:
-            writer.writerow(it if isinstance(it, str | None) else _json(it) for it in values.values())
+            stream.write(_csv(fields, values.values()))
         stream.flush()
 
 
@@ -58,6 +56,16 @@ def _plain(value: object) -> object:
     if isinstance(value, datetime):
         return value.isoformat()
     return value.total_seconds() if isinstance(value, timedelta) else value
+
+
+def _csv(fields: Sequence[str], values: Iterable[object]) -> str:
+    import pyarrow as pa
+
+    from lakehouse_assets.transfer.spelling import csv_lines
+
+    texts = [it or None if isinstance(it, str | None) else _json(it) for it in values]
+    row = pa.record_batch([pa.array([text], pa.string()) for text in texts], names=list(fields))
+    return csv_lines(row, [""] * len(fields)).decode()
 
 
 def _json(value: object) -> str:

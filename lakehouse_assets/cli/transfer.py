@@ -58,7 +58,7 @@ def import_(
     paths: Annotated[
         list[str],
         typer.Argument(
-            metavar="FILES", help="Paths, s3:// URLs, or - for standard input.", show_default=False
+            metavar="FILES", help="Files, folders, s3:// URLs, or - for standard input.", show_default=False
         ),
     ],
     *,
@@ -73,6 +73,10 @@ def import_(
     column: Annotated[list[str] | None, repeated("COL=TYPE", "Declare a column's type.")] = None,
     option: Annotated[list[str] | None, repeated("KEY=VALUE", "Set a table option.")] = None,
     exclude_columns: Annotated[str | None, typer.Option(metavar="COL,COL", help="Leave out columns.")] = None,
+    operation_column: Annotated[
+        str | None,
+        typer.Option(metavar="COL", help="It says I, U or D. By default Op in AWS DMS's files; or none."),
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the table's rows.")] = False,
     where: Annotated[
         str | None, typer.Option(metavar="SQL", help="With --overwrite: replace only these partitions.")
@@ -109,12 +113,13 @@ def import_(
     """Load CSV, JSON or Parquet files into a table, in one commit.
 
     A table that does not exist is made, with the types that all the values need. Into one that does, the
-    values are cast. Rows are appended, or upserted if the table has a primary key.
+    values are cast. Rows are appended, or upserted if the table has a primary key. Folders named key=value
+    are columns.
 
     Examples:
       lakehouse import shop.orders orders.csv --primary-key order_id --dry-run
       lakehouse import shop.orders export.csv --decimal , --thousands . --date-format %d.%m.%Y
-      lakehouse import shop.events day/*.parquet --overwrite --where "day = '2025-01-31'"
+      lakehouse import shop.events events/day=2025-01-31 --overwrite --where "day = '2025-01-31'"
       cat events.jsonl | lakehouse import shop.events - --format json --commit-id nightly:20250131
     """
     if where is not None and not overwrite:
@@ -131,8 +136,8 @@ def import_(
     from lakehouse_assets.transfer.moments import Moments
     from storage_core import Catalog
 
-    given = _format(file_format)
-    formats = {files.Kind.of(path, given).format for path in paths}
+    named = files.expanded(paths, _format(file_format))
+    formats = {file.kind.format for file in named}
     style = _style(written, is_csv="csv" in formats)
     _check_encoding(encoding, is_text=formats != {"parquet"})
     dates, catalog = Moments(date_format or (), arguments.zone(timezone)), Catalog(warehouse)
@@ -147,12 +152,14 @@ def import_(
         raise InvalidInput(f"{name}: its rows are computed from other tables. Import into those.")
     warnings: list[str] = []
     with ExitStack() as scope:
-        sources = [files.source(path, given, scope) for path in paths]
+        sources = [files.source(file, scope) for file in named]
         if ask and exists:
             consent.ask(f"Replace {f'the rows where {where}' if where else 'all rows'} of {name}?")
         meter = scope.enter_context(working("Reading"))
         excluded = names(exclude_columns) or ()
-        reading = Reading(sources, style, encoding, dates, excluded, warnings.append, meter.show)
+        reading = Reading(
+            sources, style, encoding, dates, excluded, warnings.append, meter.show, operation_column
+        )
         done = import_rows(catalog, name, reading, wanted, **how, dry_run=dry_run)
     if done.replayed:
         warnings.append(f"{name} has reached the commit id {commit_id} before. Nothing was imported.")

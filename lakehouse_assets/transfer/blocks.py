@@ -1,8 +1,8 @@
 """What the reader of each format hands over: a stretch of a file, whose values are not yet cast."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 import pyarrow as pa
@@ -37,6 +37,15 @@ class Block:
     figures: "Figures | None" = None  # how CSV writes numbers
     objects: Sequence[bytes] = ()  # JSON's rows
     fields: Sequence[Field] = ()  # the types that Parquet's columns had in a table
+    folders: Collection[str] = ()  # the columns that come from the file's path, and hold text
+    index: str | None = None  # the name that was given to a first column without one
+    operation: str | None = None  # the column that has become `_row_kind`
+
+    def of(self, name: str) -> "Block":
+        """The block as it describes one of its columns."""
+        if name not in self.folders:
+            return self
+        return replace(self, spelling="text", figures=None, place=lambda _: f"the folder of {self.file}")
 
 
 @contextmanager

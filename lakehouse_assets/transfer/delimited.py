@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.formats import csv
+from lakehouse_assets.cdc.formats import csv, dms
 from lakehouse_assets.transfer.blocks import Block, Warn, located
 from lakehouse_assets.transfer.decoding import MAX_ROW_BYTES, chunks, line_ends
 from lakehouse_assets.transfer.files import Source
@@ -35,6 +35,8 @@ def read_csv(file: Source, style: csv.Style, encoding: str | None, warn: Warn) -
     first = _matched(_FIRST_RECORD, text, start)
     if "\0" in first and not style.columns:
         raise InvalidInput(f"{file.name} is not CSV in UTF-8. If it is text, give its --encoding.")
+    if not style.columns and dms.lacks_header(file.name, first):
+        raise InvalidInput(f"{file.name} has no header. Give the source table's columns as --header COL,COL.")
     sure = bool(delimiter)
     delimiter = delimiter or csv.likely_delimiter(first.encode())
     padded = csv.is_padded(re.sub(r'"[^"]*"', '""', first).encode(), delimiter)
@@ -111,7 +113,11 @@ class _Rows:
             records = csv.unpadded(records, self.delimiter)
         begins = self.names is None
         if self.names is None and self.style.columns:
-            self.names = self._checked(list(self.style.columns), "--header")
+            given = self.style.columns
+            if dms.position(self.file):
+                with located(partial(self._place, lines)):
+                    given = dms.columns_of(given, csv.field_counts(records[:1], self.delimiter)[0])
+            self.names = self._checked(list(given), "--header")
         elif self.names is None:
             self.names = self._named(records[:1], lines)
             self.header, records, lines = records[0].as_py(), records[1:], lines[1:]
@@ -124,7 +130,8 @@ class _Rows:
         if len(records):
             self.last = records[-1].as_py(), int(lines[-1])
         figures = self.style.figures if self.delimiter == ";" else replace(self.style.figures, doubtful=False)
-        return Block(self.file, "text", columns, len(records), place, position, figures=figures)
+        index = None if self.names[0] else csv.index_name(self.names)
+        return Block(self.file, "text", columns, len(records), place, position, figures=figures, index=index)
 
     def finish(self) -> None:
         if self.passed:
@@ -185,12 +192,11 @@ class _Rows:
             raise tk.BadRow(
                 row, f"the row has {counts[row]} fields, and the header has {len(names)}. {advice}"
             )
-        split = csv.split_cells(records, self.delimiter, len(names), self.style.null, quoted_null=False)
-        for at, cells in enumerate(split):
-            if not names[at] and (filled := tk.mask(pc.not_equal(pc.utf8_trim_whitespace(cells), ""))).any():
-                reason = f"field {at + 1} has a value, but no name in the header. Name it. {_TITLE}"
-                raise tk.BadRow(int(filled.argmax()), reason)
-        return {name: cells for name, cells in zip(names, split, strict=True) if name}
+        null, verbatim = self.style.null, dms.position(self.file) > 0
+        split = csv.split_cells(
+            records, self.delimiter, len(names), null, quoted_null=False, verbatim=verbatim
+        )
+        return csv.named_columns(names, split, _TITLE)
 
 
 def _check_single(records: pa.Array) -> None:

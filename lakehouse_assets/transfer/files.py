@@ -6,7 +6,8 @@ import shutil
 import sys
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,7 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from storage_core.errors import AlreadyExists, InvalidInput, LakehouseError, NotFound, Unavailable
-from storage_core.files.store import is_url, open_store
+from storage_core.files.store import Store, is_url, open_store
 
 Format = Literal["csv", "json", "parquet"]
 # Told what is being done, and how many of how many bytes or rows are through.
@@ -72,30 +73,63 @@ class Source:
     kind: Kind
     size: int
     open: Callable[[], pa.NativeFile]
+    folders: dict[str, str | None]  # the columns that its path holds
 
 
-def source(path: str, given: Format | None, scope: ExitStack) -> Source:
-    """A file to import. A pipe is copied to the temporary folder, for as long as `scope` lasts."""
-    kind = Kind.of(path, given)
-    if is_url(path):
-        from lakehouse_assets.cdc.messages.files.listing import list_files
+@dataclass(frozen=True)
+class Named:
+    """A file to import, and the folder that was named for it, or itself. A listed one has a `store`."""
 
+    path: str
+    root: str
+    kind: Kind
+    store: Store | None = None
+    size: int = 0
+
+
+def expanded(paths: Sequence[str], given: Format | None) -> list[Named]:
+    """The files in the order given, but DMS's in their own. A folder stands for the files below it."""
+    from lakehouse_assets.cdc.formats import dms
+    from lakehouse_assets.cdc.messages.files.listing import list_files, natural
+
+    found = []
+    for path in paths:
+        with translated("read", path):
+            if not (is_url(path) or (path != STANDARD and Path(path).is_dir())):
+                found.append(Named(path, path, Kind.of(path, given)))
+                continue
         store = open_store(path)
-        if (file := list_files(store).get(store.root)) is None:
-            raise NotFound(f"There is no file {store.root}. Name each file, not their folder.")
-        return Source(file.path, kind, file.size, partial(store.open, file.path, file.size))
+        if not (listed := list_files(store)):
+            raise NotFound(f"There is no file {store.root}, and none below it.")
+        found += [
+            Named(it, store.root, Kind.of(it, given), store, listed[it].size)
+            for it in sorted(listed, key=natural)
+        ]
+    if twice := [path for path, count in Counter(_whole(it.path) for it in found).items() if count > 1]:
+        raise InvalidInput(f"{twice[0]} is named twice. Name either it or its folder.")
+    return sorted(found, key=lambda it: dms.position(it.path))
+
+
+def source(named: Named, scope: ExitStack) -> Source:
+    """A file to import. A pipe is copied to the temporary folder, for as long as `scope` lasts."""
+    from lakehouse_assets.cdc.formats.hive import folder_columns
+
+    path, kind = named.path, named.kind
+    folders = folder_columns(_whole(path), _whole(named.root))
+    if named.store and is_url(path):
+        return Source(path, kind, named.size, partial(named.store.open, path, named.size), folders)
     name = "standard input" if path == STANDARD else path
     with translated("read", name):
-        if path != STANDARD and Path(path).is_dir():
-            raise InvalidInput(
-                f"{path} is a folder. Name its files, as in {path.rstrip('/')}/*.{kind.format}."
-            )
         with nullcontext(sys.stdin.buffer) if path == STANDARD else Path(path).open("rb") as stream:
             if path == STANDARD or not Path(path).is_file():
                 path = f"{scope.enter_context(tempfile.TemporaryDirectory(prefix='lakehouse-'))}/input"
                 with Path(path).open("wb") as copy:
                     shutil.copyfileobj(stream, copy)
-        return Source(name, kind, Path(path).stat().st_size, partial(pa.OSFile, os.fsencode(path)))
+        return Source(name, kind, Path(path).stat().st_size, partial(pa.OSFile, os.fsencode(path)), folders)
+
+
+def _whole(path: str) -> str:
+    return path if path == STANDARD or is_url(path) else os.path.abspath(path)  # noqa: PTH100 - follows no link
 
 
 def destination(path: str, *, overwrite: bool) -> AbstractContextManager[Any]:

@@ -1,7 +1,6 @@
 """The columns of a new table, from every value in the files."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -10,6 +9,7 @@ import pyarrow.compute as pc
 
 from lakehouse_assets.cdc.decode import columns, numbers, texts
 from lakehouse_assets.cdc.decode import tokens as tk
+from lakehouse_assets.cdc.formats import csv
 from lakehouse_assets.transfer import moments
 from lakehouse_assets.transfer.blocks import Block, Warn, located
 from lakehouse_assets.transfer.casting import given_texts
@@ -18,8 +18,6 @@ from storage_core.format.schema import ROW_KIND
 from storage_core.format.types import STRING, VARIANT, Field, Type
 
 _KINDS = {"BOOLEAN": tk.BOOLEAN, "VARCHAR": tk.TEXT}
-_DATE_LIKE = re.compile(r"date|day|time|[_ ](at|on)$", re.IGNORECASE)
-_SERIAL_DAY = r"^[2-5]\d{4}(\.\d+)?$"  # from 1954 to 2064
 _STYLES = {
     "DATE": f"^{moments.DAY}$",
     "TIMESTAMP": f"^{moments.DAY}{moments.CLOCK}$",
@@ -40,8 +38,8 @@ def guess_fields(
             for name, values in block.columns.items():
                 guess = guesses.setdefault(name.casefold(), _Guess(name, dates, warn))
                 if name.casefold() not in types and name != ROW_KIND:
-                    with located(block.place, name):
-                        again |= guess.take(block, name, values)
+                    with located(block.of(name).place, name):
+                        again |= guess.take(block.of(name), name, values)
     for name in declared:
         if name.casefold() not in guesses:
             known = suggest(name, (guess.name for guess in guesses.values()))
@@ -105,10 +103,7 @@ class _Guess:
                 "--column declares a type."
             )
         elif self.disguised:
-            self.warn(
-                f"Column {self.name!r} became a {kind}, but may hold a spreadsheet's day numbers. "
-                "If so, format it as dates there, and save it again."
-            )
+            self.warn(f"Column {self.name!r} became a {kind}, but {csv.DAY_NUMBERS}")
         if self.styles == {"DATE"}:
             kind = Type("DATE")
         elif self.styles in ({"TIMESTAMP"}, {"DATE", "TIMESTAMP"}, {"TIMESTAMP_LTZ"}):
@@ -122,13 +117,9 @@ class _Guess:
         return Field(-1, self.name, kind, self.described.description if self.described else None)
 
     def _is_disguised(self, block: Block, values: pa.Array) -> bool:
-        if block.spelling == "json":
-            pattern = f'^"{texts.NUMBER[1:-1]}"$'
-        elif _DATE_LIKE.search(self.name):
-            pattern = _SERIAL_DAY
-        else:
-            return False
-        return bool(pc.all(pc.match_substring_regex(values, pattern)).as_py())
+        if block.spelling != "json":
+            return csv.are_day_numbers(self.name, values)
+        return bool(pc.all(pc.match_substring_regex(values, f'^"{texts.NUMBER[1:-1]}"$')).as_py())
 
     def _typed(self, block: Block, name: str, arrow: pa.DataType) -> None:
         if pa.types.is_null(arrow):

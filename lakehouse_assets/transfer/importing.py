@@ -8,9 +8,13 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from lakehouse_assets.cdc.decode import texts
 from lakehouse_assets.cdc.decode import tokens as tk
+from lakehouse_assets.cdc.formats import dms, hive
 from lakehouse_assets.cdc.formats.csv import Style
+from lakehouse_assets.cdc.formats.placed import NONE
 from lakehouse_assets.transfer.blocks import Block, Warn, located
 from lakehouse_assets.transfer.casting import cast
 from lakehouse_assets.transfer.delimited import read_csv
@@ -71,6 +75,7 @@ class Reading:
     excluded: Sequence[str]
     warn: Warn
     watch: Watcher
+    operation: str | None = None  # the declared column of operations
     rows: int = 0
 
     def blocks(self, doing: str, *, for_types: bool = False) -> Iterator[Block]:
@@ -78,7 +83,8 @@ class Reading:
         total, done = sum(file.size for file in self.files), 0
         unwanted, seen = {name.casefold() for name in self.excluded}, set[str]()
         for file in self.files:
-            for block in self._read(file, for_types=for_types):
+            for read in self._read(file, for_types=for_types):
+                block = _with_folders(self._with_row_kinds(read), file.folders)
                 seen.update(block.columns)
                 kept = {name: it for name, it in block.columns.items() if name.casefold() not in unwanted}
                 yield replace(block, columns=kept)
@@ -117,10 +123,30 @@ class Reading:
             return read_json(file, self.encoding)
         return islice(read_parquet(file), 1 if for_types else None)
 
+    def _with_row_kinds(self, block: Block) -> Block:
+        position = dms.position(block.file)
+        name = self.operation or (dms.OP if position else "__op")
+        if name == NONE or (name not in block.columns and (not self.operation or position == dms.FULL_LOAD)):
+            return block
+        columns = dict(block.columns)
+        if name not in columns:
+            raise InvalidInput(
+                f"{block.file} lacks the --operation-column {name!r}. {suggest(name, columns)}"
+            )
+        with located(block.place):
+            given = tk.unquoted(columns.pop(name)) if block.objects else columns.pop(name).cast(pa.string())
+            at = pc.index_in(dms.operations(name, given).fill_null("c"), pa.array(["c", "u", "d"]))
+        kinds = pa.array(["+I", "+U", "-D"]).take(at)
+        columns[ROW_KIND] = texts.quoted(kinds) if block.objects else kinds
+        return replace(block, columns=columns, operation=name)
+
     def _columns(self, block: Block, schema: TableSchema, fields: Mapping[str, Field]) -> dict[str, pa.Array]:
         columns: dict[str, pa.Array] = {}
         for name, values in block.columns.items():
             own = schema.by_name.get(name) or fields.get(name.casefold()) or fields.get(_loose(name))
+            if own is None and name == block.index and pc.all(pc.ascii_is_decimal(values)).as_py():
+                self.warn("The first column has no name and holds row numbers, so it was left out.")
+                continue
             if own is None or own.name in columns:
                 first = block.place(int(tk.mask(values.is_valid()).argmax())) if block.objects else block.file
                 problem = (
@@ -130,8 +156,15 @@ class Reading:
                     else f"the column {own.name!r} is spelled in two ways. Keep to one."
                 )
                 raise InvalidInput(f"{first}: {problem}")
-            with located(block.place, name):
-                columns[own.name] = cast(block, name, own.type, self.dates)
+            with located(block.of(name).place, name):
+                columns[own.name] = cast(block.of(name), name, own.type, self.dates)
+        keyless = block.operation and not schema.primary_key
+        if keyless and (changes := tk.mask(pc.not_equal(columns[ROW_KIND], "+I"))).any():
+            raise InvalidInput(
+                f"{block.place(int(changes.argmax()))}: {block.operation!r} says that a row was updated or "
+                "deleted, which takes a table with a --primary-key. To keep every change as a row of its "
+                "own, give --operation-column none."
+            )
         for own in schema.fields if block.rows else ():
             if own.type.nullable or own.default is not None:
                 continue
@@ -142,6 +175,19 @@ class Reading:
                     place = block.place(int(nulls.argmax()))
                     raise InvalidInput(f"{place}: column {own.name!r} {role}, but has no value.")
         return columns
+
+
+def _with_folders(block: Block, folders: hive.Folders) -> Block:
+    """The block with the columns of its file's path. What the rows say themselves counts first."""
+    columns, spelled, added = dict(block.columns), {_loose(name): name for name in block.columns}, []
+    for folder, value in folders.items():
+        if (name := spelled.get(_loose(folder))) is None:
+            # Of Parquet, only a block without rows is read for the types.
+            columns[folder] = pa.repeat(pa.scalar(value, pa.string()), block.rows or 1)
+            added.append(folder)
+        elif block.spelling == "json":
+            columns[name] = hive.filled(columns[name], value)
+    return replace(block, columns=columns, folders=added)
 
 
 def _loose(name: str) -> str:

@@ -9,7 +9,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakehouse_assets.cdc.formats import formulas
 from storage_core import variant
+from storage_core.format.schema import ROW_KIND
 from storage_core.format.types import is_any_binary, is_any_list, is_any_text, is_variant
 
 _PIECE_BYTES = 4 << 20
@@ -33,7 +35,9 @@ def csv_lines(batch: pa.RecordBatch, names: Sequence[str], delimiter: str = ",",
     """A value is quoted if it could be taken for anything else: for null, or for a repeat of the header."""
     signs = delimiter if len(names) > 1 else f",;\t|\x1a{delimiter}"
     cells = [
-        _csv_cells(texts(column), signs, ["", null, null if at else names[0]]).fill_null(null)
+        _csv_cells(
+            texts(column), signs, ["", null, null if at else names[0]], guard=_is_free_text(names[at], column)
+        ).fill_null(null)
         for at, column in enumerate(batch.columns)
     ]
     return _ended(pc.binary_join_element_wise(*cells, delimiter))
@@ -115,12 +119,22 @@ def _arrays(lists: pa.Array, elements: pa.Array) -> pa.Array:
     return _joined("[", inside, "]")
 
 
-def _csv_cells(cells: pa.Array, signs: str, reserved: Sequence[str]) -> pa.Array:
+def _is_free_text(name: str, values: pa.Array) -> bool:
+    """Neither figures nor the kinds of changes, which programs read."""
+    if name in (ROW_KIND, "rowkind") and is_any_text(values.type):
+        return not pc.all(pc.match_substring_regex(values.cast(pa.string()), r"^[-+][IUD]$")).as_py()
+    return not (pa.types.is_primitive(values.type) or pa.types.is_decimal(values.type))
+
+
+def _csv_cells(cells: pa.Array, signs: str, reserved: Sequence[str], *, guard: bool = True) -> pa.Array:
+    """With `guard`, what a spreadsheet would run stays text."""
     escaped = re.sub(r"(?s).", lambda sign: rf"\x{{{ord(sign[0]):x}}}", signs)
     needs = pc.or_(
         pc.match_substring_regex(cells, rf'["\r\n{escaped}]|^[ \t]|[ \t]$'),
         pc.is_in(cells, pa.array(reserved)),
     )
+    if guard and pc.any(formula := formulas.is_formula(cells)).as_py():
+        cells, needs = pc.if_else(formula, _joined("'", cells), cells), pc.or_(needs, formula)
     if not pc.any(needs).as_py():
         return cells
     return pc.if_else(needs, _joined('"', pc.replace_substring(cells, '"', '""'), '"'), cells)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from lakehouse_assets.cdc.formats import csv
+from lakehouse_assets.cdc.formats import csv, placed
 from lakehouse_assets.cdc.formats.bson import Bson
 from lakehouse_assets.cdc.formats.canal import Canal
 from lakehouse_assets.cdc.formats.debezium import Debezium
@@ -20,7 +20,8 @@ SAMPLE = 200  # so many messages decide
 
 _PARSERS: dict[str, Parser] = {it.name: it for it in (Debezium(), Canal(), Maxwell(), Bson(), Json())}
 NAMES = (*_PARSERS, csv.Csv.name)
-NAMELESS = (Json.name, csv.Csv.name, Plugged.name)  # their rows need not say which table they are of
+PLAIN = (Json.name, csv.Csv.name)
+NAMELESS = (*PLAIN, Plugged.name)  # their rows need not say which table they are of
 
 
 def check_format(given: object) -> None:
@@ -45,29 +46,35 @@ def check_format(given: object) -> None:
 class Formats:
     """What the caller said of the format. `given` is empty if it is to be detected."""
 
-    OPTIONS: ClassVar[tuple[str, ...]] = csv.OPTIONS
+    OPTIONS: ClassVar[tuple[str, ...]] = (*csv.OPTIONS, placed.OPTION)
 
     given: str = ""
     own: Format | None = None
     style: csv.Style = field(default_factory=csv.Style)
+    operation: str = ""
 
     @classmethod
     def of(cls, given: str | Format | None, options: Mapping[str, Any], *, alone: bool = False) -> "Formats":
         """From a call's format and source options, which are all the format's if they stand `alone`."""
         check_format(given)
         for name in options:
-            if name not in cls.OPTIONS and (alone or name.startswith("csv.")):
+            if name not in cls.OPTIONS and (alone or name.startswith(("csv.", "operation"))):
                 raise InvalidInput(f"There is no source option {name!r}. {suggest(name, cls.OPTIONS)}")
-        if styled := [name for name in options if name in cls.OPTIONS]:
+        operation = str(options.get(placed.OPTION, ""))
+        if styled := [name for name in options if name in csv.OPTIONS]:
             if given not in (None, csv.Csv.name):
                 raise InvalidInput(f"The option {styled[0]} is for the format csv. Remove one of the two.")
-            return cls(csv.Csv.name, style=csv.Style.of(options))
-        return cls(given or "") if isinstance(given, str | None) else cls(Plugged.name, given)
+            return cls(csv.Csv.name, style=csv.Style.of(options), operation=operation)
+        if isinstance(given, str | None):
+            return cls(given or "", operation=operation)
+        return cls(Plugged.name, given, operation=operation)
 
     def parser(self, name: str) -> Parser:
         """The parser of a piece's format. While that is unknown, Debezium's says what is wrong."""
-        if name == csv.Csv.name:
-            return csv.Csv(self.style)
+        if name in PLAIN:
+            return placed.Placed(Json() if name == Json.name else csv.Csv(self.style), self.operation)
+        if name and self.operation:
+            raise InvalidInput(f"the option {placed.OPTION} is for plain rows, not for {name}. Remove it.")
         if name == Plugged.name and self.own:
             return Plugged(self.own)
         if name == Plugged.name:

@@ -18,7 +18,7 @@ from lakehouse_assets.cdc.decode import tokens as tk
 from lakehouse_assets.cdc.decode.columns import Column
 from lakehouse_assets.cdc.decode.connect import Shape
 from lakehouse_assets.cdc.decode.messages import Message, Spelled
-from lakehouse_assets.cdc.formats import plain
+from lakehouse_assets.cdc.formats import formulas, plain
 from lakehouse_assets.cdc.formats.parser import BOM, Bad, Parsed, Parser
 from lakehouse_assets.cdc.pieces import MAX_MESSAGE_BYTES, TOO_LONG, Records
 from lakehouse_assets.cdc.spec import Origin
@@ -28,8 +28,11 @@ OPTIONS = tuple(
     f"csv.{name}" for name in ("columns", "decimal", "delimiter", "encoding", "null", "skip", "thousands")
 )
 DELIMITERS = ",;\t|"
+DAY_NUMBERS = "may hold a spreadsheet's day numbers. If so, format it as dates there, and save it again."
 
 _QUOTED = r'"(?:[^"]|"")*"'
+# What a schema begins with: for a file that we may have exported, and for one whose text is a database's.
+_CSV, _VERBATIM = _TAGS = (b"csv", b"raw")
 _TITLE = "If a title stands above the header, pass over it with the source option csv.skip=LINES"
 
 
@@ -86,9 +89,9 @@ class Header(NamedTuple):
     delimiter: str
     line: bytes
 
-    def packed(self) -> bytes:
+    def packed(self, *, verbatim: bool = False) -> bytes:
         """As the schema of a message."""
-        return b"csv" + self.delimiter.encode() + self.line
+        return (_VERBATIM if verbatim else _CSV) + self.delimiter.encode() + self.line
 
 
 def likely_delimiter(line: bytes) -> str:
@@ -110,7 +113,7 @@ class _Cells(plain.Rows):
     style: Style
 
     def split(self, schema: bytes, images: Sequence[Any], key: Sequence[str]) -> dict[str, pa.Array]:
-        if not schema.startswith(b"csv"):
+        if not schema.startswith(_TAGS):
             return super().split(schema, images, key)
         names, padded = _names(schema, self.style.encoding)
         delimiter = chr(schema[3])
@@ -123,22 +126,20 @@ class _Cells(plain.Rows):
             raise (tk.BadTable if len(names) == 1 else tk.BadRow)(
                 row, f"the row has {counts[row]} fields, and the header has {len(names)}. {advice}"
             )
-        found = {}
-        for at, cells in enumerate(split_cells(lines, delimiter, len(names), self.style.null)):
-            if names[at]:
-                found[names[at]] = texts.quoted(cells)
-            elif (filled := tk.mask(pc.not_equal(pc.utf8_trim_whitespace(cells), ""))).any():
-                reason = f"field {at + 1} has a value, but no name in the header. Name it. {_TITLE}"
-                raise tk.BadTable(int(filled.argmax()), reason)
-        return found
+        cells = split_cells(lines, delimiter, len(names), self.style.null, verbatim=schema[:3] == _VERBATIM)
+        return {name: texts.quoted(it) for name, it in named_columns(names, cells, _TITLE).items()}
 
     def respell(
         self, schema: bytes, name: str, tokens: pa.Array, shape: Shape | None, known: Column | None
     ) -> Spelled:
-        if not schema.startswith(b"csv"):
+        if not schema.startswith(_TAGS):
             return super().respell(schema, name, tokens, shape, known)
         figures = self.style.figures if schema[3:4] == b";" else replace(self.style.figures, doubtful=False)
-        return texts.respell(name, tokens, known, figures)
+        spelled = texts.respell(name, tokens, known, figures)
+        is_new = not (known and (known.stored or known.state == "declared"))
+        if is_new and are_day_numbers(name, spelled.tokens):
+            return spelled._replace(warning=f"Column {name!r} became a number, but {DAY_NUMBERS}")
+        return spelled
 
 
 class Csv(Parser):
@@ -230,10 +231,48 @@ def field_counts(lines: pa.Array, delimiter: str) -> tk.Ints:
     return np.asarray(pc.count_substring(lines, delimiter), np.int64) + 1
 
 
+def are_day_numbers(name: str, cells: pa.Array) -> bool:
+    """Whether a column looks like dates that a spreadsheet has saved as numbers, from 1954 to 2064."""
+    if not re.search(r"date|day|time|[_ ](at|on)$", name, re.IGNORECASE):
+        return False
+    return bool(pc.all(pc.match_substring_regex(cells, r"^[2-5]\d{4}(\.\d+)?$")).as_py())
+
+
+def index_name(names: Collection[str]) -> str:
+    """The name for a first column that has none, which is how pandas writes its index."""
+    name, taken = "index", set(map(str.casefold, names))
+    while name in taken:
+        name += "_"
+    return name
+
+
+def named_columns(names: Sequence[str], columns: Sequence[pa.Array], advice: str) -> dict[str, pa.Array]:
+    """The columns by name. One that has none is left out if it is empty, and else must be the first."""
+    found = {}
+    for at, (name, cells) in enumerate(zip(names, columns, strict=True)):
+        if name:
+            found[name] = cells
+        elif (filled := tk.mask(pc.not_equal(pc.utf8_trim_whitespace(cells), ""))).any():
+            if at:
+                reason = f"field {at + 1} has a value, but no name in the header. Name it. {advice}"
+                raise tk.BadTable(int(filled.argmax()), reason)
+            found[index_name(names)] = cells
+    return found
+
+
 def split_cells(
-    lines: pa.Array, delimiter: str, count: int, null: str, *, quoted_null: bool = True
+    lines: pa.Array,
+    delimiter: str,
+    count: int,
+    null: str,
+    *,
+    quoted_null: bool = True,
+    verbatim: bool = False,
 ) -> list[pa.Array]:
-    """The columns of lines that have `count` fields. `null` in quotes is text, unless `quoted_null`."""
+    """The columns of lines that have `count` fields. `null` in quotes is text, unless `quoted_null`.
+
+    Formulas lose the apostrophe that an export gave them, unless `verbatim`.
+    """
     # An empty first field keeps Arrow from passing over a byte order mark or a blank line.
     ended = pc.binary_join_element_wise(delimiter, lines, "\n", "")
     data = ended.buffers()[2][: pc.sum(pc.binary_length(ended)).as_py()]
@@ -249,7 +288,15 @@ def split_cells(
             quoted_strings_can_be_null=quoted_null,
         ),
     )
-    return [column.combine_chunks() for column in table.columns[1:]]
+    columns = [column.combine_chunks() for column in table.columns[1:]]
+    if verbatim or not tk.may_hold(lines, [b"\"'"]):
+        return columns
+    sign = _sign(delimiter)
+    marks = pc.replace_substring_regex(lines, rf'(?:(")(?:[^"]|"")*"|[^{sign}]*)({sign}|$)', r"\1\2")
+    quotes = pc.split_pattern(marks, delimiter)
+    return [
+        formulas.restored(it, pc.equal(pc.list_element(quotes, at), '"')) for at, it in enumerate(columns)
+    ]
 
 
 def _sign(delimiter: str) -> str:

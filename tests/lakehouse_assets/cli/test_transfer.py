@@ -372,7 +372,7 @@ def test_files_on_s3(cli, catalog, minio, monkeypatch, table):
     ("arguments", "code", "reason"),
     [
         (["import", "db.t", "none.csv"], 3, "no file none.csv"),
-        (["import", "db.t", "warehouse", "--format", "csv"], 1, "is a folder"),
+        (["import", "db.t", "warehouse"], 1, "its name tells no format"),
         (["import", "db.t", "a.xlsx"], 1, ".xlsx files are not supported"),
         (["import", "db.t", "-"], 1, "--format"),
         (["import", "db.t", "a.json", "--skip", 1], 2, "for CSV files"),

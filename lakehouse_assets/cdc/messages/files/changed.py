@@ -12,6 +12,7 @@ from functools import partial
 
 import msgspec
 
+from lakehouse_assets.cdc.formats import choice, dms, hive
 from lakehouse_assets.cdc.messages.files import lines
 from lakehouse_assets.cdc.messages.files.source import Files
 from lakehouse_assets.cdc.messages.ledger import Entry, Ledger, Mark
@@ -60,7 +61,8 @@ def predecessors(store: Store, ledger: Ledger, listing: Mapping[str, FileInfo]) 
             by_head.setdefault(entry.head, []).append(path)
     for file, head in zip(unsettled, heads, strict=True):
         candidates = [] if file.path in found else by_head.get(head, [])
-        if moved := next((path for path in candidates if _continues(store, file, loose[path])), None):
+        same = (it for it in candidates if not _other_rows(store.root, it, file.path, loose[it].format))
+        if moved := next((path for path in same if _continues(store, file, loose[path])), None):
             candidates.remove(moved)
             found[file.path] = moved
     claimed = set(found.values())
@@ -92,6 +94,14 @@ def resume(
         return _Rereading(source, file, old, routes, marks).run(rejecting=rejecting)
     except LakehouseError as error:
         return Resumption(dict.fromkeys(marks, error))
+
+
+def _other_rows(root: str, old: str, new: str, format_name: str) -> bool:
+    """Whether the same bytes are other rows under the two paths, which hold their time or some columns."""
+    if format_name not in choice.PLAIN:
+        return False
+    pairs = ((dms.position(old), dms.position(new)), [hive.folder_columns(it, root) for it in (old, new)])
+    return any(then and now and then != now for then, now in pairs)
 
 
 def _continues(store: Store, file: FileInfo, entry: Entry) -> bool:
@@ -147,8 +157,8 @@ class _Rereading:
                 how = "truncated" if self.seen[name].count < mark.count else "rewritten"
                 self.result.entries[name] = InvalidInput(
                     f"{file.path} was {how}: it no longer begins with the {mark.count:,} messages of this "
-                    "table that were applied from it. Restore it, or, if it holds new messages, give it a "
-                    "new name."
+                    "table that were applied from it. Restore it, or, if it holds new messages, "
+                    + ("reload the table (--reload)." if dms.position(file.path) else "give it a new name.")
                 )
         return self.result
 

@@ -4,9 +4,11 @@ import re
 import zlib
 from bisect import bisect_left
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from lakehouse_assets.cdc.formats import dms
 from lakehouse_assets.cdc.formats.csv import Header, Style
 from lakehouse_assets.cdc.formats.parser import BOM
 from lakehouse_assets.cdc.messages.files import lines
@@ -28,7 +30,10 @@ def records(store: Store, reader: Reader, style: Style, *, lenient: bool) -> Ite
         return
     inner = Reader(piece._replace(start=max(piece.start, first), stop=WHOLE_FILE))
     framer = _Framer(store, piece.file, header.delimiter)
-    fields = len(re.sub(rb'"[^"]*"', b"", header.line).split(header.delimiter.encode()))
+    fields, schema = (
+        _fields(header.line, header.delimiter),
+        header.packed(verbatim=dms.position(piece.file.path) > 0),
+    )
 
     def half_written(line: bytes) -> bool:
         separators = sum(it.count(framer.sign) for it in (*framer.held, line))
@@ -39,7 +44,7 @@ def records(store: Store, reader: Reader, style: Style, *, lenient: bool) -> Ite
         ends = [*starts[1:], framer.start if framer.held else inner.end or 0]
         count = bisect_left(starts, max(piece.stop, first + 1))
         if count:
-            yield Records(values[:count], np.array(starts[:count]), piece.table, header.packed())
+            yield Records(values[:count], np.array(starts[:count]), piece.table, schema)
             reader.end = ends[count - 1]
             last = (values[count - 1] + b"\n")[: reader.end - starts[count - 1]]
             known = b"\n".join([*values[max(count - 100, 0) : count - 1], last])[-lines.PROBE_BYTES :]
@@ -62,8 +67,15 @@ def _header(store: Store, file: FileInfo, style: Style) -> tuple[Header | None, 
             )
         if number < style.skip:
             continue
+        if style.columns and dms.position(file.path):
+            return _dms_header(store, file, style, offset), offset, head
         if style.columns:
             return style.header(b""), offset + len(line) - len(bare), head
+        if not held and dms.lacks_header(file.path, bare[:2].decode("latin-1")):
+            raise InvalidInput(
+                f"{file.path} has no header. Give the source table's columns as the source option "
+                "csv.columns, or have DMS write them with the endpoint setting AddColumnName."
+            )
         if not held and (hint := _EXCEL_HINT.fullmatch(bare)):
             delimiter = hint[1].decode()
         elif held or bare.strip(b" \t\r,;|"):
@@ -72,6 +84,20 @@ def _header(store: Store, file: FileInfo, style: Style) -> tuple[Header | None, 
             if whole.count(b'"') % 2 == 0 or len(held) > _HEADER_LINES or not _QUOTED.search(whole):
                 return style.header(whole, delimiter), offset + len(line) + 1, head
     return None, 0, head
+
+
+def _dms_header(store: Store, file: FileInfo, style: Style, start: int) -> Header | None:
+    """The given columns, with or without the operation, as the first record shows."""
+    framer = _Framer(store, file, style.delimiter or ",")
+    for line, offset in _first_lines(store, file):
+        if offset >= start and (whole := framer.whole([line], [offset])[0]):
+            columns = dms.columns_of(style.columns, _fields(whole[0], style.delimiter or ","))
+            return replace(style, columns=columns).header(b"")
+    return None
+
+
+def _fields(record: bytes, delimiter: str) -> int:
+    return re.sub(rb'"[^"]*"', b"", record).count(delimiter.encode()) + 1
 
 
 def _first_lines(store: Store, file: FileInfo) -> Iterator[tuple[bytes, int]]:

@@ -3,10 +3,13 @@
 import re
 from pathlib import Path
 
+from lakehouse_assets.cdc.formats import dms
 from storage_core.errors import NotFound
 from storage_core.files.store import FileInfo, Store
 
-_UNFINISHED = re.compile(r"/[._]|(?:~|\.(?:tmp|temp|part|partial|inprogress|crc|swp|crdownload|_COPYING_))$")
+_UNFINISHED = re.compile(
+    r"/\.|/_(?![^/]*=[^/]*/)|(?:~|\.(?:tmp|temp|part|partial|inprogress|crc|swp|crdownload|_COPYING_))$"
+)
 _NUMBERS = re.compile(r"\d+")
 
 
@@ -31,6 +34,6 @@ def is_under(path: str, root: str) -> bool:
     return path == root or path.startswith(root.rstrip("/") + "/")
 
 
-def natural(path: str) -> tuple[str, str]:
-    """A sort key under which part-2 comes before part-10."""
-    return _NUMBERS.sub(lambda number: number[0].zfill(24), path), path
+def natural(path: str) -> tuple[int, str, str]:
+    """A sort key under which part-2 comes before part-10, and DMS's full load before its changes."""
+    return dms.position(path), _NUMBERS.sub(lambda number: number[0].zfill(24), path), path

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
-from lakehouse_assets.cdc.formats import choice
+from lakehouse_assets.cdc.formats import choice, dms, hive
 from lakehouse_assets.cdc.formats.choice import Formats
 from lakehouse_assets.cdc.messages.files import csv_records, lines, planning
 from lakehouse_assets.cdc.messages.files.listing import is_under, list_files, natural
@@ -96,7 +96,8 @@ class Files(Input):
             else:
                 blocks = lines.blocks(self.store, reader, lenient=lenient)
                 own = (Records(block, offsets, piece.table) for block, offsets in blocks)
-            yield from ((at, records) for records in own)
+            folders, position = hive.folder_columns(piece.file.path, self.root), dms.position(piece.file.path)
+            yield from ((at, replace(records, folders=folders, position=position)) for records in own)
             if cut and planning.is_sequential(piece) and not reader.finished:
                 reader.cut_short = True
                 del readers[at + 1 :]
@@ -128,8 +129,10 @@ class Files(Input):
 
     def _table(self, path: str) -> str:
         """The folder below the root that a file is in, or else its name without numbering."""
+        if dms.position(path) and (name := dms.table_of(path, self.root)):
+            return name
         first, inside, _ = path.removeprefix(self.root).lstrip("/").partition("/")
-        if inside and not re.match(r"\d|\w+=", first):
+        if inside and not re.match(r"\d|[^=]+=", first):
             return first
         stem = path.rpartition("/")[2].partition(".")[0]
         return _NUMBERING.sub("", stem) or stem
@@ -139,11 +142,11 @@ class Files(Input):
         name = next(iter(routes.targets(("", "", ""))), "")
         if not name or routes.spec(name).source:
             return ""
+
+        def bears_name(path: str) -> bool:
+            return self._table(path).rpartition(".")[2].casefold() == name.casefold()
+
         read = {path: it for path, it in ledger.files.items() if it.table and self.covers(path)}
-        if any(
-            it.table == name and self._table(path).casefold() != name.casefold() for path, it in read.items()
-        ):
+        if any(it.table == name and not bears_name(path) for path, it in read.items()):
             return name
-        return (
-            "" if any(self._table(path).casefold() == name.casefold() for path in (*listing, *read)) else name
-        )
+        return "" if any(map(bears_name, (*listing, *read))) else name
