@@ -161,7 +161,7 @@ def fast_forward(main: History, name: str, rewrite: Rewrite, *, force: bool) -> 
         schema, schemas = target.schemas.get(schema_id), main.current().schemas
         if not schemas.create(schema) and schemas.get(schema_id).to_json() != schema.to_json():
             raise CommitConflict(f"main and the branch {name!r} have each altered the table. Branch again.")
-    result = restore(main, target, rewrite, check)
+    result = restore(main, target, check, rewrite=rewrite)
     with suppress(LakehouseError):  # without it, only the next fast-forward needs force
         main.layout.store.put(
             _base(branch.layout), (data_version(main.layout, result.snapshot) or "").encode()

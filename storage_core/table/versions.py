@@ -13,6 +13,7 @@ from storage_core.history import branches, consumers, tags
 from storage_core.history.carried import carried_at, data_version
 from storage_core.history.commit import Commit
 from storage_core.history.restore import restore
+from storage_core.history.view import View
 from storage_core.table.base import TableBase, named
 from storage_core.tasks import on_threads
 from storage_core.write.committing import settle
@@ -60,7 +61,7 @@ class Versions(TableBase):
     @named
     def rollback(self, to: int | str) -> Commit:
         """Commit the rows and progress of an earlier snapshot or a tag. The schema stays as it is."""
-        return self._settled(partial(restore, self._history, self._history.version(to), rewritten))
+        return self._rollback(self._history.version(to))
 
     @named
     def tags(self) -> list[Tag]:
@@ -130,6 +131,9 @@ class Versions(TableBase):
             yield Pin(found)
         finally:
             consumers.unpin(self._history.layout, name)
+
+    def _rollback(self, target: View, check: Callable[[View], None] | None = None) -> Commit:
+        return self._settled(partial(restore, self._history, target, check, rewrite=rewritten))
 
     def _settled(self, restoring: Callable[[], Commit]) -> Commit:
         """A version may have been taken between a write and the compaction that shows it to other engines."""

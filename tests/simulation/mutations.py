@@ -82,7 +82,7 @@ MUTATIONS = [Mutation(*row) for row in [
     ("branches-spared", "upkeep/references.py", "in branch_folders(layout)", "in ()", "branches"),
     ("branch-marker", "upkeep/references.py", "if first := beginning(branch)", "if first := None", "branches", "branch_made"),
     ("branch-source-check", "history/branches.py", "and not _still_held(main, source)", "and False", "branches", "branch_made"),
-    ("fast-forward-check", "history/branches.py", "= restore(main, target, check)", "= restore(main, target)", "branches", "fast_forward"),
+    ("fast-forward-check", "history/branches.py", "= restore(main, target, check,", "= restore(main, target,", "branches", "fast_forward"),
     ("fast-forward-options", "history/branches.py", "if settled and (", "if False and (", None, "fast_forward"),
     # Orphans
     ("fence", "upkeep/orphans.py", "sweep_cutoff_ms=cutoff", "", "orphans"),
