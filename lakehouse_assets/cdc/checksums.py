@@ -1,5 +1,7 @@
 """A 64-bit checksum of each row of an Arrow table. It depends on values alone, not on their layout."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,6 +21,21 @@ def of_rows(rows: pa.Table) -> Sums:
     for column in rows.columns if len(rows) else ():
         sums = _mixed(sums + np.concatenate([_of_values(chunk) for chunk in column.chunks]))
     return sums
+
+
+def row_hashes(columns: Mapping[int, pa.ChunkedArray], count: int, salt: str) -> pa.Array:
+    """128 bits for each row, from columns by their field ids. Tables store them, so they must never change.
+
+    Nulls add nothing, so a row keeps its hash when the table gains a column.
+    """
+    lanes = np.arange(2, dtype=np.uint64)
+    sums = np.tile(_mixed(_of_values(pa.array([salt])) + lanes), (count, 1))
+    for number, column in columns.items():
+        values = column.combine_chunks()
+        present = values.is_valid().to_numpy(zero_copy_only=False)
+        sums[present] += _mixed(_of_values(values)[present, None] ^ _mixed(lanes + np.uint64(2 * number)))
+    buffers = [None, pa.py_buffer(sums.astype("<u8"))]
+    return pa.Array.from_buffers(pa.binary(16), count, buffers).cast(pa.binary())
 
 
 def _mixed(numbers: Sums) -> Sums:

@@ -24,6 +24,13 @@ def publish(main: Table, branch: str, *, force: bool = True) -> Commit:
     return commit
 
 
+def keep_rows(main: Table, label: str = "before-source-restore") -> str | None:
+    """Tag the rows that a reload is about to replace, if there are any, and give the tag's name."""
+    if (snapshot := main.latest_snapshot()) is None:
+        return None
+    return main.create_tag(f"{label}-{snapshot.id}", snapshot=snapshot.id).name
+
+
 def drop_branches(main: Table, *, but: str | None = None, only: str | None = None) -> None:
     """Delete the branches of reloads that have ended. One that stays only takes up room."""
     for name in [only] if only else main.branches():

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from storage_core import Commit, LakehouseError
+from storage_core.engine import summed
 from storage_core.format.snapshot import from_millis
 
 DIFFERENCE = "_difference"
@@ -22,7 +23,7 @@ class TableResult:
     table: str
     exists: bool = False  # False until a message or a declaration gives the types of its key
     error: LakehouseError | None = None
-    commit: Commit | None = None  # the last one; it may have moved the offset alone
+    commit: Commit | None = None  # all of them summed; the last may have moved the offset alone
     rows: int = 0  # change messages applied
     rejected: int = 0  # messages that this sync put in the rejects table
     offset: str = ""
@@ -41,6 +42,10 @@ class Reporting:
     def note(self, **changes: Any) -> None:
         """Update the result."""
         self.result = replace(self.result, **changes)
+
+    def add_commit(self, commit: Commit) -> None:
+        """Add a commit to those of the result."""
+        self.note(commit=summed(self.result.commit, commit) if self.result.commit else commit)
 
     def warn(self, *warnings: str) -> None:
         """Tell of something that is no reason to stop."""
@@ -122,7 +127,7 @@ class Comparison:
             return f"{self.table}: equals its source."
         counts = f"{self.missing:,} missing, {self.extra:,} extra and {self.changed:,} changed rows"
         rows = self.keys.slice(0, _NAMED).drop_columns(DIFFERENCE) if self.keys else pa.table({})
-        cells = zip(*(map(_shown, column) for column in rows.columns), strict=True)
+        cells = zip(*(map(shown, column) for column in rows.columns), strict=True)
         named = "; ".join(", ".join(map("=".join, zip(rows.column_names, it, strict=True))) for it in cells)
         advice = "Repair it."
         if self.matches:
@@ -145,7 +150,8 @@ class Published:
     warnings: tuple[str, ...] = ()
 
 
-def _shown(value: pa.Scalar) -> str:
+def shown(value: pa.Scalar) -> str:
+    """A key's value, for a message."""
     is_bytes = pa.types.is_binary(value.type)
     return str(value.as_py().hex() if is_bytes else value.cast(pa.string()))[:80]
 

@@ -4,17 +4,19 @@ Source columns map to field ids, and that map is committed with the position. Th
 so a sync that was killed may find it ahead of the log. Every step here can therefore be repeated.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 
-from lakehouse_assets.cdc.databases.keys import check_order
+from lakehouse_assets.cdc import unfit
+from lakehouse_assets.cdc.databases import keyless
+from lakehouse_assets.cdc.databases.keys import check_order, is_keyless
 from lakehouse_assets.cdc.databases.layout import Incompatible, Layout, layout_of
 from lakehouse_assets.cdc.databases.mirror import Mirror, MustReload
 from lakehouse_assets.cdc.databases.protocol import Difference, SourceTable
-from lakehouse_assets.cdc.databases.state import Feed
+from lakehouse_assets.cdc.databases.state import Feed, State
 from lakehouse_assets.cdc.shaping import tables
-from lakehouse_assets.cdc.shaping.tables import bare
+from lakehouse_assets.cdc.shaping.tables import bare, is_key
 from lakehouse_assets.cdc.spec import declared_fields, declared_type, excludes, qualified
 from storage_core import Table
 from storage_core.engine import definition
@@ -34,12 +36,15 @@ def fit(mirror: Mirror, feed: Feed, more: Iterable[Field] = (), *, afresh: bool 
         if feed.table.documents and mirror.table is not None:
             own = _of_documents(mirror, definition(mirror.table), own, afresh=afresh)
             more = [field for field in more if field.name not in {it.name for it in own}]
-        wanted = mirror.shaping.fields([*own, *more], absent=absent)
+        more = {(field.name, field.type): field for field in more}.values()
+        wanted, key = mirror.shaping.fields([*own, *more], absent=absent), feed.table.key
+        if is_keyless(mirror, feed.table):
+            wanted, key = [*wanted, *keyless.FIELDS], keyless.KEY
         # A definition lists all its columns. Of documents, only the feed knows those seen earlier.
         earlier = feed.fields if feed.table.documents else ()
         _check_spellings([*earlier, *(field.name for field in wanted)])
         if mirror.table is None:
-            mirror.table, changes = _prepare(mirror, wanted, feed.table.key)
+            mirror.table, changes = _prepare(mirror, wanted, key)
             mirror.main = mirror.table
             mirror.changed(*changes)
         if mirror.is_outdated():  # an old definition must not undo what another sync has done since
@@ -77,11 +82,13 @@ def redefine(mirror: Mirror, feed: Feed, difference: Difference) -> None:
     assert mirror.state is not None
     if difference.stale:
         raise MustReload(difference.stale)
-    fields = {name: number for name, number in feed.fields.items() if name not in difference.dropped}
+    dropped = {*difference.dropped, *map(unfit.text_column, difference.dropped)}
+    fields = {name: number for name, number in feed.fields.items() if name not in dropped}
     for old, new in difference.renamed.items():
         if excludes(mirror.spec, old) and not excludes(mirror.spec, new):
             raise _let_in(old, new)
-    renamed = {difference.renamed.get(name, name): number for name, number in fields.items()}
+    names = {unfit.text_column(old): unfit.text_column(new) for old, new in difference.renamed.items()}
+    renamed = {(names | dict(difference.renamed)).get(name, name): number for name, number in fields.items()}
     kept = {
         name: number
         for name, number in renamed.items()
@@ -118,13 +125,42 @@ def carried_over(old: Feed | None, new: SourceTable, schema: TableSchema) -> dic
     ids, kept = {field.id for field in schema.fields}, {}
     for column in new.columns:
         renamed = vanished.get(column.id, "") if column.id else ""
-        if (number := old.fields.get(column.name, old.fields.get(renamed))) in ids:
-            kept[column.name] = number
+        for spelled in (str, unfit.text_column):
+            if (number := old.fields.get(spelled(column.name), old.fields.get(spelled(renamed)))) in ids:
+                kept[spelled(column.name)] = number
     if len(old.table.key) == len(new.key):
         for before, now in zip(old.table.key, new.key, strict=True):
             if before not in names and now not in kept and old.fields.get(before) in ids - set(kept.values()):
                 kept[now] = old.fields[before]
     return {name: number for name, number in kept.items() if number is not None}
+
+
+def retired_by_reload(old: State, new: State) -> list[int]:
+    """The fields whose source columns were dropped, before a reload or unseen."""
+    defined = {
+        feed.fields.get(name)
+        for feed in old.feeds
+        for column in feed.table.columns
+        for name in (column.name, unfit.text_column(column.name))
+    }
+    fed = {number for feed in new.feeds for number in feed.fields.values()}
+    return sorted(it for it in defined.union(old.retired) - fed if it is not None)
+
+
+def clear_excluded(mirror: Mirror) -> None:
+    """Empty the excluded columns, for a reload that keeps rows which the source no longer has."""
+    assert mirror.table is not None
+    fields = definition(mirror.table).fields
+    gone = [it for it in fields if excludes(mirror.spec, it.name) and not mirror.shaping.computes(it.name)]
+    if gone:
+        _replace(mirror, {it.name: it.type for it in gone})
+
+
+def _replace(mirror: Mirror, types: Mapping[str, Type]) -> None:
+    """Put empty columns in the place of some."""
+    assert mirror.table is not None
+    added = {name: str(bare(kind)) for name, kind in types.items()}
+    mirror.table.alter(drop=list(types), add=added, order=mirror.table.schema.names)
 
 
 def _of_documents(mirror: Mirror, schema: TableSchema, own: list[Field], *, afresh: bool) -> list[Field]:
@@ -135,7 +171,7 @@ def _of_documents(mirror: Mirror, schema: TableSchema, own: list[Field], *, afre
         for it in (declared_fields(mirror.spec) if afresh else ())
         if (old := _named(schema, it.name))
         and not (
-            _can_become(old.type, it.type) or _is_fixed(schema, old.name) or mirror.shaping.computes(it.name)
+            _can_become(old.type, it.type) or is_key(schema, old.name) or mirror.shaping.computes(it.name)
         )
     ]
 
@@ -167,10 +203,6 @@ def _mapped(mirror: Mirror) -> dict[int, list[str]]:
     return names
 
 
-def _is_fixed(schema: TableSchema, name: str) -> bool:
-    return name in (*schema.primary_key, *schema.partition_by, *schema.options.bucket_key)
-
-
 def _follow_renames(mirror: Mirror) -> None:
     """Give each field its source's name. Of merged shards, that is once the last has been renamed."""
     assert mirror.table is not None
@@ -179,7 +211,7 @@ def _follow_renames(mirror: Mirror) -> None:
         field = next((field for field in schema.fields if field.id == number), None)
         if field is None or field.name in names:
             continue
-        if _is_fixed(schema, field.name):
+        if is_key(schema, field.name):
             if field.name.casefold() != names[0].casefold():
                 mirror.warn(f"{names[0]!r} is stored as {field.name!r}: a key column cannot be renamed.")
             continue
@@ -228,15 +260,24 @@ def _place(mirror: Mirror, feed: Feed, new: Field, *, afresh: bool) -> str:
         _move_aside(mirror, schema, old)
         return new.name
     declared = declared_type(mirror.spec, old.name)
-    kind, fixed = declared or new.type, _is_fixed(schema, old.name)
-    if fixed and old.type.arrow != kind.arrow and widens(old.type, kind):
-        mirror.warn(
-            f"The key column {old.name!r} stays {bare(old.type)}, though the source's is now {kind}. "
-            "A value that does not fit will stop the table: drop it and ingest again before that."
-        )
+    kind, fixed = declared or new.type, is_key(schema, old.name)
     if _can_become(old.type, kind):
         return old.name
-    if not afresh or fixed:
+    if shard := next(
+        (it for it in mirror.state.feeds if it is not feed and old.id in it.fields.values()), None
+    ):
+        raise InvalidInput(
+            f"column {new.name!r} is {kind} in {qualified(feed.table.origin)}, and {bare(old.type)} in "
+            f"{qualified(shard.table.origin)}. Give the shards one type, and then {mirror.how_to_reload}."
+        )
+    if not (afresh or declared or fixed or feed.table.documents):
+        if mirror.reload is None or mirror.reload.branch:  # a reload replaces columns only as it begins
+            raise MustReload(f"the type of column {new.name!r} changed from {bare(old.type)} to {kind}")
+        if schema.options.ignore_delete:  # the rows that the source has deleted keep their values
+            _move_aside(mirror, schema, old)
+            feed.fields = {name: number for name, number in feed.fields.items() if number != old.id}
+            return old.name
+    elif not afresh or fixed:
         way_out = (
             "Drop the table and ingest again" if fixed else f"To replace the column, {mirror.how_to_reload}"
         )
@@ -244,8 +285,7 @@ def _place(mirror: Mirror, feed: Feed, new: Field, *, afresh: bool) -> str:
             f"column {new.name!r} is {bare(old.type)} in the table, and now {kind} in "
             f"{'the declaration' if declared else qualified(feed.table.origin)}. {way_out}."
         )
-    names = [field.name for field in schema.fields]
-    mirror.table.alter(drop=[old.name], add={old.name: str(bare(kind))}, order=names)
+    _replace(mirror, {old.name: kind})
     mirror.changed(f"replaced {old.name} {bare(old.type)} by {kind}")
     for each in mirror.state.feeds:
         each.fields = {name: number for name, number in each.fields.items() if number != old.id}

@@ -8,11 +8,13 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from lakehouse_assets.cdc.databases import keyless
+from lakehouse_assets.cdc.databases.current import conformed, rows_now
+from lakehouse_assets.cdc.databases.dropped import DroppedValues
 from lakehouse_assets.cdc.databases.layout import Layout, layout_of
 from lakehouse_assets.cdc.databases.mirror import Mirror, MustReload
 from lakehouse_assets.cdc.databases.protocol import Database
 from lakehouse_assets.cdc.databases.session import Session, session_of
-from lakehouse_assets.cdc.decode.tokens import BadRow
 from lakehouse_assets.cdc.job import Job
 from storage_core import Commit, Table
 from storage_core.engine import definition
@@ -30,6 +32,11 @@ class Source:
     _session: Session
     _mirror: Mirror
     _layouts: list[Layout]
+
+    @property
+    def key(self) -> list[str]:
+        """The table's key, or none if that is made from the rows' values."""
+        return [] if self._layouts[0].keyless else self.table.primary_key
 
     def parts(self) -> list[Callable[[], Iterator[pa.Table]]]:
         """For each key range, a picklable way to read it on a connection of its own."""
@@ -53,10 +60,12 @@ class Source:
             keys = keys.select(key).cast(rows.select(key).schema)
             gone = keys.filter(find_keys(keys.columns, rows.select(key).columns) < 0)
             # These rows are ahead of the table's position, as those of a load are.
-            now = self._session.database.position()
+            now = self._session.database.bookmark()
             for feed in mirror.state.feeds:
                 feed.fetched = now
             plan = mirror.plan()
+            if dropped := DroppedValues.of(self.table, plan.schema, mirror.state.retired, mirror.spec):
+                rows = dropped.added_to(rows)
             changes = [
                 part.append_column(ROW_KIND, pa.array(np.full(len(part), kind), pa.string()))
                 for part, kind in ((rows, "+I"), (gone, "-D"))
@@ -70,16 +79,9 @@ class Source:
         return pa.schema([schema.field(name) for name in self.columns])
 
     def _fetch(self, keys: pa.Table, schema: pa.Schema) -> pa.Table:
-        key, parts = self.table.primary_key, [schema.empty_table()]
-        if not key:
-            raise InvalidInput("an append-only table has no keys to look up.")
-        for layout in self._layouts if len(keys) else ():
-            own = {name: keys[layout.fields[name].name] for name in layout.shaping.source_key(layout.key)}
-            rows = self._session.database.fetch(layout.source, pa.table(own), layout.reading())
-            parts.append(_conformed(layout, rows, schema))
-        found = pa.concat_tables(parts)
-        asked = keys.select(key).cast(found.select(key).schema)
-        return found.filter(find_keys(found.select(key).columns, asked.columns) >= 0)
+        if not self.key:
+            raise InvalidInput("a table with no key of the source's has no keys to look up.")
+        return rows_now(self._session.database, self._layouts, keys.select(self.key), schema)
 
 
 @contextmanager
@@ -101,7 +103,8 @@ def source_of(job: Job, name: str) -> Iterator[Source]:
             except MustReload as reason:
                 raise InvalidInput(f"{reason}. Sync it first.") from None
         timed = {name for name, expression in mirror.spec.computed.items() if expression.timed}
-        fed = {field.name for it in layouts for name, field in it.fields.items() if name not in timed}
+        unread = timed.union(keyless.KEY if layouts[0].keyless else ())
+        fed = {field.name for it in layouts for name, field in it.fields.items() if name not in unread}
         yield Source(
             mirror.main, [it.name for it in schema.fields if it.name in fed], session, mirror, layouts
         )
@@ -110,19 +113,6 @@ def source_of(job: Job, name: str) -> Iterator[Source]:
 def _read(database: Database, layout: Layout, chunk: str, schema: pa.Schema) -> Iterator[pa.Table]:
     try:
         for rows in database.read(layout.source, chunk, layout.reading()):
-            yield _conformed(layout, rows, schema)
+            yield conformed(layout, rows, schema)
     except InvalidInput as error:
         raise InvalidInput(layout.shaping.discreet(str(error))) from None
-
-
-def _conformed(layout: Layout, rows: pa.Table, schema: pa.Schema) -> pa.Table:
-    if not len(rows):
-        return schema.empty_table()
-    try:
-        rows = layout.stored(rows)
-    except BadRow as bad:
-        raise InvalidInput(f"{bad.reason}.") from None
-    has = set(rows.column_names)
-    return pa.table(
-        [rows[f.name] if f.name in has else pa.nulls(len(rows), f.type) for f in schema], schema=schema
-    )

@@ -29,6 +29,8 @@ def from_source(
     found = fetch(rows.select(key).filter(chosen))
     at = find_keys([rows[name] for name in key], [found[name].cast(rows[name].type) for name in key])
     for name, flagged in decoded.unsent.items():
+        if name not in found.column_names:  # a text column, for which these rows have no use
+            found = found.append_column(name, pa.nulls(len(found)))
         values = found[name].cast(rows[name].type).take(pa.array(at, mask=at < 0))
         both = pa.chunked_array([*rows[name].chunks, *values.chunks], values.type)
         picks = np.arange(len(rows)) + len(rows) * (flagged & chosen)
@@ -70,4 +72,4 @@ def filled(
             earlier.spill()
             earlier.add(block)
     finally:
-        earlier.clear()
+        earlier.close()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -9,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc import order, rejects
-from lakehouse_assets.cdc.databases import columns, filling
+from lakehouse_assets.cdc import order, rejects, unfit
+from lakehouse_assets.cdc.databases import columns, filling, keyless, uniqueness
 from lakehouse_assets.cdc.databases.compacting import Compactor
+from lakehouse_assets.cdc.databases.current import as_changes, check_rows, keys_of, rows_now
 from lakehouse_assets.cdc.databases.keys import key_problem
 from lakehouse_assets.cdc.databases.layout import Incompatible, Layout, layout_of
 from lakehouse_assets.cdc.databases.mirror import Mirror, MustReload
@@ -32,6 +34,7 @@ from lakehouse_assets.cdc.databases.protocol import (
 from lakehouse_assets.cdc.databases.state import Feed
 from lakehouse_assets.cdc.decode.tokens import BadRow, Ints, Mask, mask
 from lakehouse_assets.cdc.spec import qualified
+from storage_core import Table
 from storage_core.engine import definition
 from storage_core.errors import InvalidInput, LakehouseError, Unavailable
 from storage_core.format.schema import (
@@ -42,8 +45,10 @@ from storage_core.format.schema import (
     UPDATE_BEFORE,
     TableSchema,
 )
+from storage_core.merge.ordering import find_keys
 
 _DECODE_BYTES = 4 << 20
+_MOST_MENDS = 100  # rows that one commit reads from the source one by one. With more, a reload is cheaper
 _ARRIVAL, _TIME, _LOG = order.STAMP
 
 
@@ -74,11 +79,16 @@ class Intake:
         self.pending = Pending()
         self.undecoded = 0  # bytes
         self.dirty = False  # whether there is more to commit than the position
-        self._arrivals = self._changes = 0
-        self._truncated = self._incomplete = False
+        self._arrivals = self._changes = self._mends = 0
+        self.truncated = self._incomplete = False
 
     def apply_declaration(self) -> None:
-        """Bring the table in line with its declaration, even if no change comes."""
+        """Bring the table in line with its declaration, even if no change comes, and check a load's count."""
+        assert self.mirror.table is not None
+        if self.state.expected is not None:
+            if self.mirror.table.count() != self.state.expected:
+                raise MustReload("two rows had the same key during its load")
+            self.state.expected, self.dirty = None, True
         if not columns.is_as_declared(self.mirror):
             for tap in self.taps:
                 before = tap.feed.fields
@@ -110,8 +120,10 @@ class Intake:
         if isinstance(event, Truncated):
             if len(self.taps) > 1:
                 raise MustReload(f"{qualified(source.origin)}, one of its shards, was truncated")
-            self.discard()
-            self.dirty = self._truncated = True
+            assert self.mirror.table is not None
+            if not definition(self.mirror.table).options.ignore_delete:
+                self.discard()
+                self.dirty = self.truncated = True
             return
         if event.renamed and event.at <= tap.feed.loaded:
             raise MustReload("a column was renamed during its load")
@@ -124,6 +136,7 @@ class Intake:
             source,
             columns=tuple(change(it, name=name) for it in source.columns for name in after([it.name])),
             key=after(source.key),
+            detail={**source.detail, **event.detail},
             identity=None if source.identity is None else after(source.identity),
         )
         self.redefine(tap, Difference(altered, event.dropped, event.renamed))
@@ -139,9 +152,12 @@ class Intake:
             return
         self.decode()
         self.dirty, tap.decoder = True, None
+        assert self.mirror.table is not None
+        enforced = layout_of(self.mirror, tap.feed, definition(self.mirror.table)).enforced
         columns.redefine(self.mirror, tap.feed, difference)
         tap.layout = columns.fit(self.mirror, tap.feed)
-        if key_problem(tap.layout):  # the reload says what is wrong, if it still is
+        # The reload says what is wrong, if it still is.
+        if key_problem(tap.layout) or (enforced and not tap.layout.enforced):
             raise MustReload(f"the key or the replica identity of {qualified(tap.feed.table.origin)} changed")
 
     def remove(self, tap: Tap) -> None:
@@ -153,7 +169,7 @@ class Intake:
 
     def discard(self) -> None:
         """Drop the changes that have not been committed."""
-        self.pending.clear()
+        self.pending.close()
         for tap in self.taps:
             tap.waiting, tap.numbers = [], []
         self.undecoded, self._incomplete = 0, False
@@ -178,6 +194,21 @@ class Intake:
         self._arrivals, self.dirty = int(arrivals[-1]), True
         self.pending.add(self._block(tap, decoded, arrivals, np.full(len(arrivals), self.state.time_ms)))
 
+    def delete(self, rows: pa.Table) -> None:
+        """Like `add`, the deletes of some rows that have the table's own names and types."""
+        assert self.mirror.table is not None
+        self.decode()
+        fields = definition(self.mirror.table).by_name
+        block = {str(fields[name].id): rows[name] for name in rows.column_names}
+        block[order.OP] = np.full(len(rows), DELETE, np.int8)
+        block[_ARRIVAL] = self._arrivals + 1 + np.arange(len(rows))
+        self._arrivals, self._changes, self.dirty = (
+            self._arrivals + len(rows),
+            self._changes + len(rows),
+            True,
+        )
+        self.pending.add(pa.table(block))
+
     def blocks(self, schema: TableSchema) -> Iterator[pa.Table]:
         """The changes that wait for the commit, under the table's names and with the stamps of `order`."""
         self.decode()
@@ -193,16 +224,15 @@ class Intake:
         mirror, feeds = self.mirror, self.state.feeds
         self.decode()
         assert mirror.table is not None
-        plan = mirror.plan(overwrite=self._truncated)
+        plan = mirror.plan(overwrite=self.truncated)
         for tap in self.taps:
             tap.layout = layout_of(mirror, tap.feed, plan.schema)
-        blocks = self.blocks(plan.schema)
+        before = None if self.truncated else mirror.table
+        settled = not any(feed.ahead for feed in feeds)
+        blocks = self._keyed(plan.schema, before, settled=settled)
         if self._incomplete:
-            settled = all(feed.position >= max(feed.loaded, feed.fetched) for feed in feeds)
-            blocks = filling.filled(
-                *(blocks, plan.schema.primary_key, None if self._truncated else mirror.table),
-                strict=settled and mirror.spec.unavailable == "fail",
-            )
+            strict = settled and mirror.spec.unavailable == "fail"
+            blocks = filling.filled(blocks, plan.schema.primary_key, before, strict=strict)
         try:
             staged = plan.run(map(_writable, blocks))
         except BadRow as bad:
@@ -218,7 +248,34 @@ class Intake:
         if compactor and staged.data:
             compactor.after_commit(mirror.table)
         self.discard()
-        self.dirty, self._truncated, self._changes = False, False, 0
+        self.dirty, self.truncated, self._changes, self._mends = False, False, 0, 0
+
+    def _keyed(self, schema: TableSchema, before: Table | None, *, settled: bool) -> Iterator[pa.Table]:
+        """The waiting changes, fitted to a key that the source does not enforce. `before` has the rows."""
+        layouts, blocks = [self.layout(tap) for tap in self.taps], partial(self.blocks, schema)
+        if layouts[0].keyless:
+            return keyless.number_changes(blocks, before)
+        enforced = all(layout.enforced for layout in layouts)
+        if not schema.primary_key or (enforced and len(layouts) == 1):
+            return blocks()
+        if (keys := uniqueness.contested(blocks, schema.primary_key, before)) is None:
+            return blocks()
+        keeps_deleted = schema.options.ignore_delete
+        if settled and not (keeps_deleted or self._incomplete) and all(map(self._has_old_rows, layouts)):
+            fed = {it.name for own in layouts for n, it in own.fields.items() if not own.shaping.computes(n)}
+            if untangled := uniqueness.untangled(blocks, keys, sorted(fed), before):
+                return untangled
+        found = rows_now(self._database, layouts, keys, schema.arrow).select(schema.primary_key)
+        if len(twice := found.filter(find_keys(found.columns, found.columns) != np.arange(len(found)))):
+            raise uniqueness.not_unique(twice, [layout.source for layout in layouts])
+        if keeps_deleted or (enforced and not settled):  # the stored row is a deleted one, or a later version
+            return blocks()
+        raise MustReload("two rows had the same key for a while")
+
+    def _has_old_rows(self, layout: Layout) -> bool:
+        """Whether an update goes as a delete and an insert of whole rows, as its key may not be unique."""
+        needed = len(self.taps) > 1 or not layout.enforced
+        return bool(layout.key) and needed and layout.source.identity is None
 
     def _blocks(self, tap: Tap) -> Iterator[pa.Table]:
         waiting, firsts, tap.waiting, tap.numbers = tap.waiting, tap.numbers, [], []
@@ -254,6 +311,8 @@ class Intake:
                 yield from convert(some[half:], owners[half:], first_row and first_row + half)
             elif len(parts := tap.decoder.split(some[0])) > 1:
                 yield from convert(parts, owners.repeat(len(parts)), 1)
+            elif (mended := self._mended(tap, some[0], arrivals[owners], times[owners])) is not None:
+                yield mended
             else:
                 at, number = place(int(owners[0]))
                 change = f"row {first_row} of change {number}" if first_row else f"change {number}"
@@ -266,6 +325,25 @@ class Intake:
             assert self.mirror.job.rejects is not None
             self.mirror.rejected(rejects.record(self.mirror.job.catalog, self.mirror.job.rejects, refused))
         self.state.time_ms = max(self.state.time_ms, int(times.max(initial=0)))
+
+    def _mended(self, tap: Tap, item: Any, arrivals: Ints, times: Ints) -> pa.Table | None:
+        """In place of a change that cannot be taken, its row as the source has it now, if that can be."""
+        layout = self.layout(tap)
+        if self.mirror.job.rejects is not None or not layout.key:
+            return None
+        assert tap.decoder is not None
+        self._mends += 1
+        try:
+            keys = keys_of(tap.decoder, item, layout) if self._mends <= _MOST_MENDS else None
+            if keys is None:
+                check_rows(self._database, layout)
+                raise MustReload("the source held values for a while that the table cannot take")
+            now = as_changes(keys, self._database.fetch(layout.source, keys, layout.reading()))
+            block = self._block(tap, now, arrivals, times)
+        except (InvalidInput, BadRow):
+            return None
+        tap.feed.fetched = self._database.bookmark()
+        return block
 
     def _refuse(self, tap: Tap, item: Any, at: str, change: str, reason: str) -> rejects.Reject:
         mirror = self.mirror
@@ -292,13 +370,15 @@ class Intake:
         if layout.lacks(decoded.rows.schema):
             layout = tap.layout = columns.fit(self.mirror, tap.feed, layout.found(decoded.rows.schema))
         key = layout.shaping.source_key(layout.key)
-        decoded, moved = _as_upserts(decoded, key)
+        decoded, moved = _as_upserts(
+            _with_texts(decoded, layout), None if self._has_old_rows(layout) else key
+        )
         needy = np.logical_or.reduce([np.zeros_like(moved), *decoded.unsent.values()])
         feed = tap.feed
-        if feed.position < max(feed.loaded, feed.fetched) and (moved & needy).any():
+        if feed.ahead and (moved & needy).any():
             # The stored row of the old key may be from later than this change: gone, or another row.
             decoded = filling.from_source(decoded, moved & needy, key, lambda keys: self._fetch(layout, keys))
-            feed.fetched = self._database.position()
+            feed.fetched = self._database.bookmark()
         stamps = {
             order.OP: decoded.kinds,
             _ARRIVAL: arrivals[decoded.items],
@@ -324,14 +404,28 @@ class Intake:
             raise MustReload(f"a row that moved during its load could not be read ({error})") from None
 
 
-def _as_upserts(decoded: Decoded, key: Sequence[str]) -> tuple[Decoded, Mask]:
-    """Without updates' old halves, except as a delete where the key changed; and the rows that moved."""
+def _with_texts(decoded: Decoded, layout: Layout) -> Decoded:
+    """Where the log leaves a value out as unchanged, its text column is unchanged too."""
+    rows, unsent = decoded.rows, dict(decoded.unsent)
+    for name, flags in decoded.unsent.items():
+        if (text := unfit.text_column(name)) in layout.fields:
+            unsent[text] = flags
+            if text not in rows.column_names:
+                rows = rows.append_column(text, pa.nulls(len(rows), pa.string()))
+    return decoded._replace(rows=rows, unsent=unsent)
+
+
+def _as_upserts(decoded: Decoded, key: Sequence[str] | None) -> tuple[Decoded, Mask]:
+    """Without updates' old halves, except as a delete where the key changed; and the rows that moved.
+
+    With no `key`, every row that is updated counts as moved.
+    """
     rows, kinds = decoded.rows, decoded.kinds.copy()
     moved, old = np.zeros(len(kinds), bool), np.flatnonzero(kinds == UPDATE_BEFORE)
     if not len(old):
         return decoded, moved
-    same = np.ones(len(old), bool)
-    for name in key:
+    same = np.full(len(old), key is not None)
+    for name in key or ():
         same &= mask(pc.equal(rows[name].take(old), rows[name].take(old + 1)))
     kinds[old[~same]], kinds[old[~same] + 1], moved[old[~same] + 1] = DELETE, INSERT, True
     keep = kinds != UPDATE_BEFORE

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
+from lakehouse_assets.cdc.databases import keyless
 from lakehouse_assets.cdc.databases.layout import Incompatible, Layout
 from lakehouse_assets.cdc.databases.mirror import Mirror
 from lakehouse_assets.cdc.databases.protocol import SourceTable
-from lakehouse_assets.cdc.shaping import tables
-from lakehouse_assets.cdc.spec import qualified
+from lakehouse_assets.cdc.spec import TableSpec, qualified
 from storage_core.engine import definition
 from storage_core.errors import suggest
+from storage_core.format.options import Options
 
 
 def check_keys(mirror: Mirror, sources: Sequence[SourceTable]) -> None:
@@ -16,8 +17,16 @@ def check_keys(mirror: Mirror, sources: Sequence[SourceTable]) -> None:
     check_order(mirror)
     for table in sources:
         _check_declared_key(mirror, table)
-        if not (table.key or mirror.spec.primary_key or mirror.spec.append_only):
-            raise tables.keyless(qualified(table.origin), mirror.name)
+        key = keyless.KEY if is_keyless(mirror, table) else ()
+        if (key or table.deferrable) and (problem := _old_rows_problem(table, mirror.spec, key, mirror.name)):
+            raise Incompatible(f"{problem}.")
+
+
+def is_keyless(mirror: Mirror, source: SourceTable) -> bool:
+    """Whether the table's key is, or will be, made from the rows' values."""
+    if mirror.table is not None:
+        return definition(mirror.table).primary_key == keyless.KEY
+    return not (source.key or mirror.spec.primary_key or mirror.spec.append_only)
 
 
 def key_problem(layout: Layout) -> str | None:
@@ -25,6 +34,10 @@ def key_problem(layout: Layout) -> str | None:
     source, spec = layout.source, layout.shaping.spec
     key, name = layout.shaping.source_key(layout.key), qualified(source.origin)
     if spec.append_only:
+        return None
+    if (layout.keyless or source.deferrable) and (problem := _old_rows_problem(source, spec, layout.key)):
+        return problem
+    if layout.keyless:
         return None
     if not spec.primary_key and not set(source.key) <= set(key):
         return (
@@ -41,6 +54,29 @@ def key_problem(layout: Layout) -> str | None:
             return f"{problem}. The key must be ({', '.join(source.identity)})"
         return f"{problem}. Use its own key, or run: ALTER TABLE {_quoted(source)} REPLICA IDENTITY FULL"
     return None
+
+
+def _old_rows_problem(
+    source: SourceTable, spec: TableSpec, key: tuple[str, ...], table: str = "TABLE"
+) -> str | None:
+    """Without a key that is unique at every moment, only its whole old values tell which row has changed."""
+    name, statement = qualified(source.origin), f"ALTER TABLE {_quoted(source)} REPLICA IDENTITY FULL"
+    if key != keyless.KEY:
+        if source.identity is None or spec.append_only:
+            return None
+        return f"the key of {name} is deferrable, so the log must hold whole old rows. Run: {statement}"
+    if taken := next((it.name for it in source.columns if it.name.casefold() in keyless.KEY), None):
+        return f"{name} has no primary key, and the column name {taken!r} is reserved. Declare primary_key"
+    if Options(spec.options).ignore_delete:
+        return f"{name} has no primary key, so ignore-delete would also keep the old row of every update"
+    if source.identity is None:
+        return None
+    if source.key:
+        return f"{name} has gained a key. Drop the table and ingest again, or run: {statement}"
+    return (
+        f"{name} has no primary key, so the log must hold whole old rows. If rows are only ever added, "
+        f"declare append_only=True (--append-only {table}). Otherwise run: {statement}"
+    )
 
 
 def _check_declared_key(mirror: Mirror, source: SourceTable) -> None:

@@ -5,16 +5,19 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from lakehouse_assets.cdc import order
+from lakehouse_assets.cdc import checksums, order, unfit
+from lakehouse_assets.cdc.databases import keyless
 from lakehouse_assets.cdc.databases.mirror import Mirror, MustReload
 from lakehouse_assets.cdc.databases.protocol import Reading, SourceTable
 from lakehouse_assets.cdc.databases.state import Feed
+from lakehouse_assets.cdc.databases.uniqueness import is_enforced
 from lakehouse_assets.cdc.shaping.rows import Shaping
 from lakehouse_assets.cdc.shaping.tables import bare
-from lakehouse_assets.cdc.spec import declared_type, excludes
+from lakehouse_assets.cdc.spec import declared_type, excludes, qualified
 from storage_core.errors import InvalidInput
+from storage_core.format.partitions import check_folders
 from storage_core.format.schema import TableSchema
-from storage_core.format.types import TEXTS, Field, Type, is_any_text, type_from_arrow, widens
+from storage_core.format.types import TEXTS, Field, is_any_text, type_from_arrow, widens
 from storage_core.write.casting import cast_column
 
 
@@ -30,13 +33,25 @@ class Layout:
     shaping: Shaping
     fields: Mapping[str, Field]  # the table's, by the names of the shaped columns
     key: tuple[str, ...]  # the table's, by the same names
+    partition_by: tuple[str, ...] = ()
+
+    @property
+    def keyless(self) -> bool:
+        """Whether the key is made from the rows' values, since the source has none."""
+        return self.key == keyless.KEY
+
+    @property
+    def enforced(self) -> bool:
+        """Whether the source keeps the key unique at every moment."""
+        return is_enforced(self.source, self.shaping.source_key(self.key))
 
     def reading(self) -> Reading:
         """What to tell a decoder."""
         stored = {name: replace(field.type, nullable=True) for name, field in self.fields.items()}
         known = {name.casefold() for name in stored}
         unknown = {name: it for name, it in self.shaping.spec.columns.items() if name.casefold() not in known}
-        return Reading(self.shaping.reads, stored | unknown)
+        declared = frozenset(map(str.casefold, self.shaping.spec.columns))
+        return Reading(self.shaping.reads, stored | unknown, declared=declared, source=self.source)
 
     def found(self, rows: pa.Schema) -> list[Field]:
         """The columns of some documents that the source's definition does not list."""
@@ -73,22 +88,28 @@ class Layout:
         for name, values in zip(shaped.column_names, shaped.columns, strict=True):
             if name.startswith(order.PREFIX):
                 columns[name] = values
-            elif field := self.fields.get(name):
-                try:
-                    columns[name] = self._cast(name, values, field.type)
-                except InvalidInput:
-                    if name in self.key and widens(field.type, type_from_arrow(values.type)):
-                        raise Incompatible(
-                            f"the source's keys have outgrown column {field.name!r}, and a key column stays "
-                            f"{bare(field.type)}. Drop the table and ingest again."
-                        ) from None
-                    raise
+            elif name in self.fields:
+                columns[name] = self.cast_column(name, values)
+        if self.keyless:
+            timed = {name for name, it in self.shaping.spec.computed.items() if it.timed}
+            known = {it.id: columns[n] for n, it in self.fields.items() if n in columns and n not in timed}
+            columns[keyless.HASH] = checksums.row_hashes(known, len(shaped), qualified(self.source.origin))
+            columns[keyless.COPY] = pa.repeat(0, len(shaped))
         for name in self.key:
+            if (text := unfit.text_column(name)) in columns and len(texts := columns[text].drop_null()):
+                raise InvalidInput(
+                    f"column {name!r} is part of the primary key, and {bare(self.fields[name].type)} cannot "
+                    f"hold its value {texts[0].as_py()[:80]}. Change that row at the source, or drop the "
+                    "table and declare the column as STRING."
+                )
             if name not in columns or columns[name].null_count:
                 raise InvalidInput(f"column {name!r} is part of the primary key, but is null in a row.")
-        return pa.table(columns)
+        check_folders(rows := pa.table(columns), self.partition_by)
+        return rows
 
-    def _cast(self, name: str, values: pa.ChunkedArray, kind: Type) -> pa.ChunkedArray:
+    def cast_column(self, name: str, values: pa.ChunkedArray) -> pa.ChunkedArray:
+        """One shaped column in the table's type."""
+        kind = self.fields[name].type
         converts = kind.kind != "VARIANT" and is_any_text(values.type) != (kind.kind in TEXTS)
         if converts and declared_type(self.shaping.spec, name):
             try:
@@ -110,5 +131,7 @@ def layout_of(mirror: Mirror, feed: Feed, schema: TableSchema) -> Layout:
         raise MustReload(f"its column for {gone!r} was dropped, and the source still has it")
     fields = {name: by_id[number] for name, number in feed.fields.items()}
     names = {field.name: name for name, field in fields.items()}
-    key = tuple(names.get(name, name) for name in schema.primary_key)
-    return Layout(feed.table, mirror.shaping, fields, key)
+    key, partition_by = (
+        tuple(names.get(name, name) for name in own) for own in (schema.primary_key, schema.partition_by)
+    )
+    return Layout(feed.table, mirror.shaping, fields, key, partition_by)

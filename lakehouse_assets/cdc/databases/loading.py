@@ -6,16 +6,19 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
+import msgspec
 import pyarrow as pa
 
 from lakehouse_assets import engines
-from lakehouse_assets.cdc.databases import columns
-from lakehouse_assets.cdc.databases.keys import check_keys, key_problem
+from lakehouse_assets.cdc.databases import columns, keyless
+from lakehouse_assets.cdc.databases.dropped import DroppedValues
+from lakehouse_assets.cdc.databases.keys import check_keys, is_keyless, key_problem
 from lakehouse_assets.cdc.databases.layout import Layout, layout_of
 from lakehouse_assets.cdc.databases.mirror import Mirror, MustReload
 from lakehouse_assets.cdc.databases.protocol import Database, Position, Reading, SourceTable, Wanted
 from lakehouse_assets.cdc.databases.settings import Settings
 from lakehouse_assets.cdc.databases.state import Feed, State
+from lakehouse_assets.cdc.databases.uniqueness import check_source, is_enforced
 from lakehouse_assets.cdc.decode.tokens import BadRow
 from lakehouse_assets.cdc.job import Job
 from lakehouse_assets.cdc.spec import Origin, excludes, qualified
@@ -27,7 +30,7 @@ T = TypeVar("T")
 
 # Threads load about this many rows while a JVM starts and runs its first job.
 AUTO_ROWS = 10_000_000
-# The chunk of a table that has no key, and is read in one piece.
+# The chunk of a table whose source enforces no key for it. That is read in one piece, at a known position.
 _WHOLE = "*"
 # So many tables of a single chunk share one connection's turn in a wave.
 _SMALL_TABLES = 16
@@ -52,12 +55,16 @@ class ChunkTask:
     layout: Layout
     chunk: str
     plan: WritePlan
+    dropped: DroppedValues | None = None
 
     def __call__(self) -> Outcome:
         reading = self.layout.reading()
         outcome = Outcome(warnings=reading.warnings)
         try:
-            outcome.staged = self.plan.run(self._rows(reading, outcome))
+            blocks = self._rows(reading, outcome)
+            if self.layout.keyless:
+                blocks = keyless.number_load(blocks)
+            outcome.staged = self.plan.run(map(self.dropped.added_to, blocks) if self.dropped else blocks)
         except BadRow as bad:
             outcome.error = InvalidInput(f"{bad.reason}.")
         except InvalidInput as error:
@@ -78,7 +85,7 @@ class ChunkTask:
                 yield self.layout.stored(rows)
 
     def _read(self, reading: Reading, outcome: Outcome) -> Iterator[pa.Table]:
-        if self.layout.shaping.spec.append_only:
+        if self.chunk == _WHOLE:
             outcome.position = yield from self.database.snapshot(self.layout.source, reading)
         else:
             yield from self.database.read(self.layout.source, self.chunk, reading)
@@ -125,6 +132,8 @@ class Loader:
             mirror.warn(*(str(finding) for finding in own if not finding.fatal))
             if mirror.healthy and (fatal := [str(finding) for finding in own if finding.fatal]):
                 mirror.stop(InvalidInput("\n".join(fatal)))
+            if mirror.healthy:
+                _attempt(mirror, partial(self._check_unique, mirror, tables))
         if not wanted():
             return
         # Publishing a table may change its description, so the one that counts is from between two starts.
@@ -139,37 +148,69 @@ class Loader:
             if mirror.healthy:
                 _attempt(mirror, partial(self._begin_one, mirror, [after[it] for it in origins], start))
 
+    def _check_unique(self, mirror: Mirror, tables: Sequence[SourceTable]) -> None:
+        loaded = [feed.table for feed in mirror.state.feeds] if mirror.state and mirror.begun else []
+        now = self._describe() if loaded else {}  # a shard may be gone
+        sources = [*(now[it.origin] for it in loaded if it.origin in now), *tables]
+        key = mirror.spec.primary_key or tables[0].key
+        if key and not mirror.spec.append_only and not is_keyless(mirror, tables[0]):
+            # A deferrable key is unique whenever it can be read.
+            unique = is_enforced(msgspec.structs.replace(sources[0], deferrable=False), key)
+            if len(sources) > 1 or not unique:
+                check_source(self._database, sources, mirror.spec, key, self._settings.chunk_rows)
+
     def _begin_one(self, mirror: Mirror, tables: Sequence[SourceTable], start: Position) -> None:
         old = mirror.state
         branch = mirror.branch_off() if old and old.reload else None
         if old is None or branch:
             mirror.state = self._blank()
             mirror.state.declared = mirror.declared
-        assert mirror.state is not None
+        state = mirror.state
+        assert state is not None
         known = {feed.table.origin: feed for feed in old.feeds} if old and branch else {}
+        asked = bool(branch and mirror.reload and mirror.reload.asked)
         try:
-            for table in tables:
-                whole = mirror.spec.append_only
-                chunks = [_WHOLE] if whole else self._database.chunks(table, self._settings.chunk_rows)
-                fields = {}
-                if table.origin in known:
-                    columns.check_still_excluded(mirror, known[table.origin].table, table)
-                if mirror.table is not None:
-                    fields = columns.carried_over(known.get(table.origin), table, definition(mirror.table))
-                fields = {name: number for name, number in fields.items() if not excludes(mirror.spec, name)}
-                mirror.state.feeds.append(feed := Feed(table, fields, start, chunks))
-                layout = columns.fit(
-                    mirror, feed, afresh=bool(branch and mirror.reload and mirror.reload.asked)
-                )
-                if problem := key_problem(layout):
-                    raise InvalidInput(f"{problem}.")
-            mirror.commit(mirror.plan(overwrite=bool(branch)))
+            if branch:  # it still names the branch of an earlier try, if someone has deleted that
+                mirror.reload = mirror.reload and msgspec.structs.replace(mirror.reload, branch=None)
+            layouts = [self._add_feed(mirror, known.get(it.origin), it, start, asked=asked) for it in tables]
+            assert mirror.table is not None
+            keeps_deleted = definition(mirror.table).options.ignore_delete
+            overwrite = bool(branch) and (asked or not keeps_deleted)
+            if old and branch:
+                state.excluded, state.retired = old.excluded, columns.retired_by_reload(old, state)
+                if not overwrite:
+                    columns.clear_excluded(mirror)
+            if layouts[0].key and (len(state.feeds) > 1 or not layouts[0].enforced):
+                state.expected = 0 if overwrite else None if keeps_deleted else mirror.table.count()
+            mirror.commit(mirror.plan(overwrite=overwrite))
         except BaseException:
             if branch:
                 mirror.abandon(branch)
             raise
         if branch:
             mirror.claim(branch)
+
+    def _add_feed(
+        self, mirror: Mirror, known: Feed | None, table: SourceTable, start: Position, *, asked: bool
+    ) -> Layout:
+        assert mirror.state is not None
+        fields = {}
+        if known and mirror.table is not None:
+            columns.check_still_excluded(mirror, known.table, table)
+            carried = self._database.carry_over(known.table, table)
+            pairs = zip(carried.columns, table.columns, strict=True)  # a key column cannot be replaced
+            renewed = tuple(
+                old if old.name in table.key and old.type != new.type else new for old, new in pairs
+            )
+            table = msgspec.structs.replace(table, columns=renewed) if asked else carried
+            fields = columns.carried_over(known, table, definition(mirror.table))
+        fields = {name: number for name, number in fields.items() if not excludes(mirror.spec, name)}
+        mirror.state.feeds.append(feed := Feed(table, fields, start))
+        layout = columns.fit(mirror, feed, afresh=asked)
+        if problem := key_problem(layout):
+            raise InvalidInput(f"{problem}.")
+        feed.chunks = self._database.chunks(table, self._settings.chunk_rows) if layout.enforced else [_WHOLE]
+        return layout
 
     def _describe(self) -> dict[Origin, SourceTable]:
         return {table.origin: table for table in self._database.tables()}
@@ -198,7 +239,7 @@ class Loader:
             id(t): o for lane, own in zip(lanes, results, strict=True) for t, o in zip(lane, own, strict=True)
         }
         # A chunk counts only if its columns still meant the same when it had been read.
-        end, now = self._database.position(), self._describe()
+        end, now = self._database.bookmark(), self._describe()
         outage = None
         for mirror, share in shares.items():
             mirror.note(engine=engine)
@@ -215,6 +256,8 @@ class Loader:
         share = _Share(mirror.plan())
         feeds = [feed for feed in mirror.state.feeds if feed.chunks]
         layouts = [layout_of(mirror, feed, share.plan.schema) for feed in feeds]
+        assert mirror.main is not None
+        dropped = DroppedValues.of(mirror.main, share.plan.schema, mirror.state.retired, mirror.spec)
         for feed, layout in zip(feeds, layouts, strict=True):
             for chunk in feed.chunks:
                 if min(weights) >= _SMALL_TABLES:
@@ -224,7 +267,7 @@ class Loader:
                 # As task 0 of 1 they all fill the same dynamic bucket, where equal hashes need no rerouting.
                 plan = replace(share.plan, sequence=share.plan.sequence + len(share.tasks))
                 share.pieces.append((feed, chunk))
-                share.tasks.append(ChunkTask(self._database, layout, chunk, plan))
+                share.tasks.append(ChunkTask(self._database, layout, chunk, plan, dropped))
                 lanes[lane].append(share.tasks[-1])
         return share
 
@@ -237,8 +280,10 @@ class Loader:
         now: Mapping[Origin, SourceTable],
     ) -> None:
         staged = [outcome.staged for outcome in outcomes if outcome.staged]
-        for feed, _ in share.pieces:
-            if not _still_has(feed.table, now.get(feed.table.origin), exactly=mirror.spec.append_only):
+        for feed, chunk in share.pieces:
+            if (table := now.get(feed.table.origin)) is not None:
+                table = self._database.carry_over(feed.table, table)
+            if not still_has(feed.table, table, exactly=chunk == _WHOLE):
                 share.plan.abort(staged)
                 raise MustReload(f"{qualified(feed.table.origin)} was altered during its load")
         for (feed, chunk), outcome in zip(share.pieces, outcomes, strict=True):
@@ -247,12 +292,19 @@ class Loader:
                 feed.chunks.remove(chunk)
                 feed.position, feed.loaded = outcome.position or feed.position, outcome.position or end
         if staged:
-            mirror.commit(share.plan, staged, rows=sum(sum(part.rows.values()) for part in staged))
+            assert mirror.state is not None
+            rows = sum(sum(part.rows.values()) for part in staged)
+            if mirror.state.expected is not None:
+                mirror.state.expected += rows
+            mirror.commit(share.plan, staged, rows=rows)
+        lacking: dict[Feed, list[Field]] = {}
         for (feed, _), outcome in zip(share.pieces, outcomes, strict=True):
             if outcome.error:
                 raise outcome.error
             for found in outcome.lacking:
-                columns.fit(mirror, feed, found, afresh=bool(mirror.reload and mirror.reload.asked))
+                lacking.setdefault(feed, []).extend(found)
+        for feed, found in lacking.items():
+            columns.fit(mirror, feed, found, afresh=bool(mirror.reload and mirror.reload.asked))
         if not staged and all(
             layout_of(mirror, feed, mirror.plan().schema) == task.layout
             for (feed, _), task in zip(share.pieces, share.tasks, strict=True)
@@ -261,7 +313,7 @@ class Loader:
             raise InvalidInput(f"no types could be found for all of {', '.join(names[:20])}. Declare them.")
 
 
-def _still_has(then: SourceTable, now: SourceTable | None, *, exactly: bool) -> bool:
+def still_has(then: SourceTable, now: SourceTable | None, *, exactly: bool) -> bool:
     """Whether the columns are all there, in their order. Others may have been added."""
     if now is None or exactly:
         return now is not None and now.columns == then.columns

@@ -1,26 +1,29 @@
 """One table of a sync: its stored state, its commits, and the branch in which it is loaded afresh."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 
 import msgspec
 
-from lakehouse_assets.cdc.databases.protocol import Position
+from lakehouse_assets.cdc import reloads
+from lakehouse_assets.cdc.databases.protocol import Diverged, Position
 from lakehouse_assets.cdc.databases.state import Reload, State, Stored
 from lakehouse_assets.cdc.job import Job
 from lakehouse_assets.cdc.results import Reporting, TableResult, moment
 from lakehouse_assets.cdc.shaping.rows import Shaping
-from storage_core import Table, ambient
+from storage_core import Table
 from storage_core.engine import Staged, WritePlan, commit_write, plan_write
 from storage_core.errors import CommitConflict, CommitUnknown, LakehouseError, NotFound, Unavailable
-
-_BRANCH = "lakehouse-reload-"
 
 
 class MustReload(Exception):
     """The log cannot bring the table to the source's rows. The text completes "Loaded again, because"."""
+
+    def __init__(self, reason: str, texts: Collection[str] = ()) -> None:
+        super().__init__(reason)
+        self.texts = texts
 
 
 class Mirror(Reporting):
@@ -127,7 +130,7 @@ class Mirror(Reporting):
             return
         if isinstance(error, MustReload):
             try:
-                self.mark(str(error))
+                self.mark(str(error), texts=error.texts)
             except LakehouseError as second:
                 self.fail(second)
         else:
@@ -162,14 +165,28 @@ class Mirror(Reporting):
             plan.abort(staged)
             raise
         self._stored, self.holds = stored, self.state.lowest
-        self.note(rows=self.result.rows + rows)
+        self.note(rows=self.result.rows + rows, engine=self.result.engine or ("threads" if rows else None))
         if self.table is self.main:
             self._on_main = stored
-            self.note(commit=commit)
+            self.add_commit(commit)
 
-    def mark(self, reason: str, *, asked: bool = False, blank: State | None = None) -> None:
+    def diverge(self, error: Diverged) -> None:
+        """Have the table loaded afresh, and keep the rows that the source has lost under a tag."""
+        try:
+            tag = reloads.keep_rows(self.main) if self.main and not self.is_outdated() else None
+        except LakehouseError as failure:
+            self.fail(failure)
+        else:
+            reason = str(error).rstrip(".")
+            self.fail(MustReload(f"{reason}. The earlier rows are in the tag {tag!r}" if tag else reason))
+
+    def mark(
+        self, reason: str, *, asked: bool = False, texts: Collection[str] = (), blank: State | None = None
+    ) -> None:
         """Have the table loaded afresh, and let go of the log. `blank` serves a table that has no state."""
-        self._set_reload(Reload(reason, asked or bool(self.reload and self.reload.asked)), blank)
+        pending = self.reload or Reload(reason)
+        texts = tuple(sorted({*texts, *pending.texts}))
+        self._set_reload(Reload(reason, asked or pending.asked, texts=texts), blank)
         self.holds, self.stale = None, True
 
     def _set_reload(self, reload: Reload, blank: State | None = None) -> None:
@@ -184,8 +201,7 @@ class Mirror(Reporting):
     def branch_off(self) -> str:
         """Go on in a new branch, so that readers keep the old rows until the new ones are all there."""
         assert self.main is not None
-        name = _BRANCH + ambient.new_id()[:8]
-        self.table = self.main.create_branch(name)
+        name, self.table = reloads.branch_off(self.main)
         self._stored = Stored.read(self.table)
         return name
 
@@ -193,21 +209,15 @@ class Mirror(Reporting):
         """Leave a new branch in which the load could not begin."""
         self.table, self._stored, self.holds = self.main, self._on_main, None
         self.state = self._stored.state()
-        self.drop_branches(only=branch)
+        assert self.main is not None
+        reloads.drop_branches(self.main, only=branch)
 
     def claim(self, branch: str) -> None:
         """Make a branch that has its first state the one that every sync works on."""
         assert self.reload is not None
         self._set_reload(msgspec.structs.replace(self.reload, branch=branch))
-        self.drop_branches(but=branch)
-
-    def drop_branches(self, *, but: str | None = None, only: str | None = None) -> None:
-        """Delete the branches of reloads that have ended. One that stays only takes up room."""
         assert self.main is not None
-        for name in [only] if only else self.main.branches():
-            if name.startswith(_BRANCH) and name != but:
-                with suppress(LakehouseError):
-                    self.main.delete_branch(name)
+        reloads.drop_branches(self.main, but=branch)
 
     def publish(self) -> None:
         """End a reload whose rows have become exact."""
@@ -217,13 +227,16 @@ class Mirror(Reporting):
         try:
             if self.is_outdated():
                 raise CommitConflict("another sync has moved the table.")
-            commit = main.fast_forward(reload.branch, force=True)
+            # The source may have purged rows without a word, as PostgreSQL does for an append-only table.
+            purged = self.spec.append_only and not reload.asked
+            if purged and (tag := reloads.keep_rows(main, "before-reload")):
+                self.warn(f"The rows from before the reload are in the tag {tag!r}.")
+            commit = reloads.publish(main, reload.branch)
         except CommitConflict as conflict:
             raise MustReload("it was altered during the last reload") from conflict
         self.table, self._on_main, self.reload = main, self._stored, None
-        self.note(commit=commit)
+        self.add_commit(commit)
         self.warn(f"Loaded again, because {reload.reason}.")
-        self.drop_branches(only=reload.branch)
 
     def report(self, offset: str) -> TableResult:
         """The result of the work since the last report."""

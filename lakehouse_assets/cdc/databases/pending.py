@@ -47,7 +47,7 @@ class Pending:
             yield pa.ipc.open_stream(self._file.read(size)).read_all()
         yield from self._blocks
 
-    def clear(self) -> None:
+    def close(self) -> None:
         """Drop them all."""
         if self._file:
             self._file.close()

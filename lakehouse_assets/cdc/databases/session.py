@@ -6,10 +6,18 @@ from datetime import UTC, datetime, timedelta
 from itertools import product
 
 from lakehouse_assets.cdc.databases.mirror import Mirror, MustReload
-from lakehouse_assets.cdc.databases.protocol import Busy, Difference, Position, PositionLost, SourceTable
+from lakehouse_assets.cdc.databases.protocol import (
+    Busy,
+    Difference,
+    Diverged,
+    Position,
+    PositionLost,
+    SourceTable,
+)
 from lakehouse_assets.cdc.databases.settings import Settings, first_reader
 from lakehouse_assets.cdc.databases.state import State
 from lakehouse_assets.cdc.job import Job
+from lakehouse_assets.cdc.shaping import exclusions
 from lakehouse_assets.cdc.spec import Origin, qualified
 from storage_core.errors import InvalidInput, LakehouseError, NotFound, suggest
 from storage_core.tasks import on_threads
@@ -30,6 +38,7 @@ class Session:
         self._routed: dict[str, list[Origin]] = {}
         self._found: dict[str, Mirror] = {}
         self._known_gone: set[str] = set()
+        self._warning_others = False
 
     def start(self) -> None:
         """Meet the source, and take the name under which the database's tables have read it before."""
@@ -82,6 +91,7 @@ class Session:
         """The source tables whose load has yet to begin. Raises what keeps the table from going on at all."""
         sources = self.sources(mirror)
         self.job.routes.check_origins(mirror.name, [table.origin for table in sources])
+        self._check_exclusions(mirror, sources)
         state = mirror.state if mirror.begun else None
         if state is None:
             if mirror.has_history:
@@ -109,6 +119,30 @@ class Session:
         self._check_succession(mirror, [feed.table for feed in state.feeds], new)
         return new
 
+    def _check_exclusions(self, mirror: Mirror, sources: list[SourceTable]) -> None:
+        """Refuse a misspelt exclusion. One that several tables share need only match in one of them."""
+        spec, state = mirror.spec, mirror.state
+        if not spec.exclude_columns or not sources or sources[0].documents:
+            return
+        columns, ever = [column.name for table in sources for column in table.columns], self._matched(mirror)
+        if state:
+            state.excluded = sorted(ever)
+        if exclusions.unmatched(spec, ever):
+            elsewhere = set[str]().union(*map(self._matched, [*self.mirrors.values(), *self._found.values()]))
+            for name, origins in self._routed.items():
+                names = (column.name for origin in origins for column in self.tables[origin].columns)
+                elsewhere |= exclusions.matched(self.job.routes.spec(name), names)
+            exclusions.check(spec, columns, ever | elsewhere, has_schema=True)
+            common = elsewhere & exclusions.matched(spec, self.job.routes.default.exclude_columns)
+            exclusions.check(spec, columns, ever | common, has_schema=False)
+
+    def _matched(self, mirror: Mirror) -> set[str]:
+        """The table's literal exclusions that its source has, or has had."""
+        state = mirror.state
+        tables = [*self.sources(mirror), *(feed.table for feed in (state.feeds if state else ()))]
+        names = [column.name for table in tables for column in table.columns]
+        return exclusions.matched(mirror.spec, [*names, *(state.excluded if state else ())])
+
     def _check_succession(self, mirror: Mirror, fed: list[SourceTable], new: list[SourceTable]) -> None:
         """A source table that takes another's place is no further shard, to be loaded over its rows."""
         pattern = mirror.spec.source or ""
@@ -129,30 +163,50 @@ class Session:
             self._known_gone.add(mirror.name)
             mirror.warn(f"Its {gone}")
 
-    def check_positions(self, mirrors: Iterable[Mirror]) -> None:
-        """Stop the tables whose log the server has discarded. One that was never exact is loaded again."""
-        lost: dict[Position, PositionLost | None] = {}
-        for mirror in mirrors:
-            if mirror.holds is not None and mirror.holds not in lost:
-                lost[mirror.holds] = self._loss(mirror.holds)
-            if error := lost.get(mirror.holds or ""):
+    def check_positions(self, mirrors: Iterable[Mirror], only: type[PositionLost] = PositionLost) -> None:
+        """Deal with the tables whose positions the server's log does not hold."""
+        for mirror, error in self.losses(mirrors).items():
+            if isinstance(error, only):
                 self.lose(mirror, error)
 
+    def losses(self, mirrors: Iterable[Mirror]) -> dict[Mirror, PositionLost]:
+        """Why the log cannot bring each of some tables further, for those that it cannot."""
+        by_position: dict[Position, list[Mirror]] = {}
+        for mirror in mirrors:
+            if mirror.holds is not None:
+                by_position.setdefault(mirror.holds, []).append(mirror)
+        lost: dict[Mirror, PositionLost] = {}
+        for position, holders in by_position.items():
+            feeds = [feed for it in holders if it.state for feed in it.state.feeds]
+            try:
+                self.database.check_position(position)
+                self.database.check_past(
+                    position, [feed.table for feed in feeds if feed.position == position]
+                )
+                # Rows that were read from the source may be from a later time, which a restore can undo too.
+                for ahead in {feed.ahead for feed in feeds}:
+                    if ahead:
+                        self.database.check_position(ahead)
+            except PositionLost as error:
+                lost |= dict.fromkeys(holders, error)
+        return lost
+
     def lose(self, mirror: Mirror, error: PositionLost) -> None:
-        """Deal with a table whose log is gone."""
-        if mirror.settled:
+        """Stop a table whose log is gone. If it was never exact, or the source diverged, reload it."""
+        if isinstance(error, Diverged):
+            mirror.diverge(error)
+            if not self._warning_others:  # later, when the log has grown, it may be harder to tell
+                self._warning_others = True
+                try:
+                    self.check_positions(filter(self.is_ours, self._open_all(but=self.mirrors)), Diverged)
+                finally:
+                    self._warning_others = False
+        elif mirror.settled:
             mirror.fail(
                 PositionLost(f"{error} Changes since then are lost to the table: {mirror.how_to_reload}.")
             )
         else:
             mirror.fail(MustReload("the source discarded its log during the last load"))
-
-    def _loss(self, position: Position) -> PositionLost | None:
-        try:
-            self.database.check_position(position)
-        except PositionLost as error:
-            return error
-        return None
 
     def readers(self) -> list[Mirror]:
         """Every table of the database that reads this log, as it is stored now."""
@@ -166,18 +220,19 @@ class Session:
         if (retained := self.database.retained_bytes()) is None:
             return
         held = [mirror.holds for mirror in moving if mirror.holds]
-        for other in self._open_all(but={mirror.name for mirror in moving}):
+        others = self._open_all(but={mirror.name for mirror in moving})
+        losses = self.losses(filter(self.is_ours, others))
+        for other in others:
             if other.result.error and retained <= self.settings.max_retained:
                 warning = f"The source keeps its log for a table that cannot be read. {other.result.error}"
                 for mirror in (mirror for mirror in moving if mirror.settled):
                     mirror.warn(warning)
                 return
-            if (
-                self.is_ours(other)
-                and other.holds
-                and not self._loss(other.holds)
-                and not self._let_go(other)
-            ):
+            if not (self.is_ours(other) and other.holds):
+                continue
+            if isinstance(loss := losses.get(other), Diverged):
+                other.diverge(loss)  # once the log has been released, that could no longer be told
+            elif not loss and not self._let_go(other):
                 held.append(other.holds)
         with suppress(Busy):  # whoever is reading acknowledges too
             self.database.acknowledge(min([at_most, *held]))

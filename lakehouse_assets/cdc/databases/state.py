@@ -33,6 +33,11 @@ class Feed(msgspec.Struct, omit_defaults=True, eq=False):
         """Whether the log has been applied past the end of the load."""
         return not self.chunks and self.position >= self.loaded
 
+    @property
+    def ahead(self) -> Position | None:
+        """How far past `position` some of the rows may be, if they may be."""
+        return furthest if (furthest := max(self.loaded, self.fetched)) > self.position else None
+
 
 class Reload(msgspec.Struct, frozen=True, omit_defaults=True):
     """The table is to be loaded afresh, and holds no log. That happens in a branch, once it has begun."""
@@ -40,6 +45,7 @@ class Reload(msgspec.Struct, frozen=True, omit_defaults=True):
     reason: str
     asked: bool = False  # by a user, which allows columns to be replaced
     branch: str | None = None
+    texts: tuple[str, ...] = ()  # documents' fields that have turned out to have several types
 
 
 class State(msgspec.Struct, omit_defaults=True):
@@ -50,6 +56,8 @@ class State(msgspec.Struct, omit_defaults=True):
     reader: str
     declared: str = ""
     retired: list[int] = []  # the ids of fields whose source columns were dropped
+    excluded: list[str] = []  # the names in `exclude_columns` that the source has had, in lower case
+    expected: int | None = None  # how many rows a load must have left so far, if its key may not be unique
     time_ms: int = 0
     reload: Reload | None = None
     feeds: list[Feed] = []

@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 
+from lakehouse_assets.cdc import reloads
 from lakehouse_assets.cdc.databases.compacting import Compactor
 from lakehouse_assets.cdc.databases.loading import Loader
 from lakehouse_assets.cdc.databases.mirror import Mirror, MustReload
-from lakehouse_assets.cdc.databases.protocol import Position, PositionLost, SourceTable
+from lakehouse_assets.cdc.databases.protocol import Diverged, Position, PositionLost, SourceTable
 from lakehouse_assets.cdc.databases.session import Session, reopen, session_of
 from lakehouse_assets.cdc.databases.streaming import BATCH_BYTES, Stream
 from lakehouse_assets.cdc.job import Job
@@ -44,18 +45,23 @@ class Sync:
         if fatal := [str(finding) for finding in self.database.check_server() if finding.fatal]:
             raise InvalidInput("\n".join([f"{job.source} is not ready for change capture:", *fatal]))
         session.survey()
+        self._check_history(session.mirrors.values())
         for name in job.reload:
             if name not in session.mirrors:
                 raise InvalidInput(f"There is no table {name!r} to reload. {suggest(name, session.mirrors)}")
         for name in job.reload:
             if (mirror := session.mirrors[name]).main is not None:
+                elsewhere = mirror.begun and not session.is_ours(mirror)  # as after a dump into a new server
+                if elsewhere and (tag := reloads.keep_rows(mirror.main)):
+                    mirror.warn(f"The rows from the earlier source are in the tag {tag!r}.")
                 mirror.mark("that was asked for", asked=True, blank=session.blank())
 
     def sort_out(self, mirrors: Sequence[Mirror]) -> Work:
         """Open the tables that need it, and say which must load, with the source tables to begin."""
         work: Work = {}
         for _ in range(3):  # a table that is marked for reload here is opened again
-            reopen([mirror for mirror in mirrors if mirror.stale])
+            reopen(opened := [mirror for mirror in mirrors if mirror.stale])
+            self._check_history(opened)
             for mirror in mirrors:
                 try:
                     tables = self.session.unbegun(mirror) if mirror.healthy else []
@@ -67,6 +73,10 @@ class Sync:
             if not (mirrors := [mirror for mirror in mirrors if mirror.stale]):
                 break
         return work
+
+    def _check_history(self, mirrors: Iterable[Mirror]) -> None:
+        """This goes before any other cause of a reload, which would not tag the rows that the source lost."""
+        self.session.check_positions(filter(self.session.is_ours, mirrors), Diverged)
 
     def stream(self, mirrors: Sequence[Mirror], compactor: Compactor | None = None) -> Stream:
         """The log for those of some tables whose positions it still has."""

@@ -4,9 +4,18 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 
+from lakehouse_assets.cdc import reloads
 from lakehouse_assets.cdc.databases.keys import check_keys
 from lakehouse_assets.cdc.databases.mirror import Mirror, MustReload
-from lakehouse_assets.cdc.databases.protocol import Boundary, Busy, Position, PositionLost, Rows, Wanted
+from lakehouse_assets.cdc.databases.protocol import (
+    Boundary,
+    Busy,
+    Diverged,
+    Position,
+    PositionLost,
+    Rows,
+    Wanted,
+)
 from lakehouse_assets.cdc.databases.session import Session, reopen, session_of
 from lakehouse_assets.cdc.databases.state import Feed
 from lakehouse_assets.cdc.job import Job
@@ -26,10 +35,10 @@ def poll(job: Job) -> News:
         end = database.position()
         behind: set[str] = set()
         errors: dict[str, LakehouseError] = {}
-        quiet = []
+        quiet, losses = [], session.losses(filter(session.is_ours, mirrors))
         for mirror in mirrors:
             try:
-                if _needs_sync(session, mirror):
+                if _needs_sync(session, mirror, losses.get(mirror)):
                     behind.add(mirror.name)
                 elif mirror.streams:
                     quiet.append(mirror)
@@ -51,7 +60,7 @@ def poll(job: Job) -> News:
         )
 
 
-def _needs_sync(session: Session, mirror: Mirror) -> bool:
+def _needs_sync(session: Session, mirror: Mirror, loss: PositionLost | None) -> bool:
     """Whether a table needs a sync whatever the log holds."""
     if mirror.result.error:
         raise mirror.result.error
@@ -61,10 +70,10 @@ def _needs_sync(session: Session, mirror: Mirror) -> bool:
         return False
     if not mirror.settled:
         return True
-    try:
-        session.database.check_position(mirror.holds)
-    except PositionLost as error:
-        raise PositionLost(f"{error} To go on, {mirror.how_to_reload}.") from None
+    if isinstance(loss, Diverged):
+        return True
+    if loss:
+        raise PositionLost(f"{loss} To go on, {mirror.how_to_reload}.")
     if any(session.differs(it.table, session.tables.get(it.table.origin)) for it in mirror.state.feeds):
         return True
     return (session.database.retained_bytes(mirror.holds) or 0) >= min(
@@ -108,17 +117,18 @@ def preflight(job: Job) -> list[Finding]:
     """Everything that would keep the server or a table from being mirrored. It changes nothing."""
     with session_of(job) as session:
         findings, wanted = session.database.check_server(), []
-        for mirror in _mirrors(session):
+        mirrors = _mirrors(session)
+        losses = session.losses(filter(session.is_ours, mirrors))
+        for mirror in mirrors:
             try:
                 if mirror.result.error:
                     raise mirror.result.error
                 check_keys(mirror, session.unbegun(mirror))
-                if mirror.holds:
-                    session.database.check_position(mirror.holds)
-            except MustReload as reason:
-                findings.append(
-                    Finding(f"{mirror.full_name} will be loaded again, because {reason}.", "", False)
-                )
+                if loss := losses.get(mirror):
+                    raise loss
+            except (MustReload, Diverged) as reason:
+                problem = f"{mirror.full_name} will be loaded again, because {str(reason).rstrip('.')}."
+                findings.append(Finding(problem, "", False))
             except PositionLost as error:
                 findings.append(Finding(f"{mirror.full_name}: {error}", f"To go on, {mirror.how_to_reload}."))
             except LakehouseError as error:
@@ -135,9 +145,9 @@ def remove(job: Job) -> list[str]:
     with session_of(job) as session:
         removed = session.database.remove()
         for mirror in session.readers() if removed else ():
-            if mirror.begun:
+            if mirror.main and mirror.begun:
                 mirror.mark("its sync had been removed")
-                mirror.drop_branches()
+                reloads.drop_branches(mirror.main)
         return removed
 
 

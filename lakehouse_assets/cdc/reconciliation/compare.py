@@ -15,10 +15,11 @@ import numpy as np
 import pyarrow as pa
 
 from lakehouse_assets.cdc import databases
+from lakehouse_assets.cdc.databases.comparing import Source
 from lakehouse_assets.cdc.databases.settings import Settings
+from lakehouse_assets.cdc.digest import Digest, per_key
 from lakehouse_assets.cdc.job import Job
 from lakehouse_assets.cdc.reconciliation import catching_up
-from lakehouse_assets.cdc.reconciliation.digest import Digest, per_key
 from lakehouse_assets.cdc.results import DIFFERENCE, Comparison
 from storage_core.errors import CommitConflict, LakehouseError, about
 
@@ -50,22 +51,24 @@ class _Comparing:
     def __init__(self, job: Job, name: str, folder: Path) -> None:
         self.job, self.name, self.folder = job, name, folder
         self.table = job.catalog.table(f"{job.database}.{name}")
-        self.key = self.table.primary_key
 
     def run(self, *, repair: bool) -> Comparison:
         with databases.source_of(self.job, self.name) as source:
-            stored = self.table.schema
+            stored, self.key = self.table.schema, source.key
             self.schema = pa.schema(stored.field(name).with_nullable(True) for name in source.columns)
-            ours, theirs = self._stored("before"), self._digest("source")
-            pool = ThreadPoolExecutor(Settings.of(self.job.source).connections)
-            try:
-                list(pool.map(partial(_add, theirs), source.parts()))
-            finally:
-                pool.shutdown(cancel_futures=True)
-        theirs.flush()
+            ours, theirs = self._stored("before"), self._read(source, "source")
         stored_rows, source_rows = int(ours.counts.sum()), int(theirs.counts.sum())
         result = Comparison(table=self.table.name, table_rows=stored_rows, source_rows=source_rows)
         return self._keyed(result, ours, theirs, repair) if self.key else self._keyless(result, ours, theirs)
+
+    def _read(self, source: Source, label: str) -> Digest:
+        digest, pool = self._digest(label), ThreadPoolExecutor(Settings.of(self.job.source).connections)
+        try:
+            list(pool.map(partial(_add, digest), source.parts()))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        digest.flush()
+        return digest
 
     def _digest(self, label: str) -> Digest:
         return Digest(self.folder / label, self.schema, self.key)
@@ -81,8 +84,8 @@ class _Comparing:
 
     def _keyed(self, result: Comparison, ours: Digest, theirs: Digest, repair: bool) -> Comparison:
         suspects, count = [], 0
-        for sides in ours.differing(theirs):
-            keys, counts, sums = per_key(self.key, *sides)
+        for number in ours.differing(theirs):
+            keys, counts, sums = per_key(self.key, ours.chunk(number), theirs.chunk(number))
             suspects.append(keys.filter((counts[0] != counts[1]) | (sums[0] != sums[1])))
             if (count := count + len(suspects[-1])) > MAX_KEYS:
                 break
@@ -139,11 +142,17 @@ class _Comparing:
             return _entries(keys, digest, source.fetch)
 
     def _keyless(self, result: Comparison, before: Digest, theirs: Digest) -> Comparison:
-        """Rows are only added, so the source lies between the table before the scan and the table after."""
-        extra, missing = _surplus(before, theirs), _surplus(theirs, before)
-        if missing:
-            catching_up.to_now(self.job, self.name)
-            missing = _surplus(theirs, self._stored("after"))
+        """Both sides are read again after a sync. A row differs if one had more of it both times."""
+        if not (chunks := before.differing(theirs)):
+            return result
+        catching_up.to_now(self.job, self.name)
+        after, missing, extra = self._stored("after"), 0, 0
+        with databases.source_of(self.job, self.name) as source:
+            sides = before, after, theirs, self._read(source, "source-after")
+        for number in chunks:
+            ours, others = np.split(per_key((), *(side.chunk(number) for side in sides))[1], 2)
+            missing += int((others.min(axis=0) - ours.max(axis=0)).clip(0).sum())
+            extra += int((ours.min(axis=0) - others.max(axis=0)).clip(0).sum())
         return replace(result, missing=missing, extra=extra)
 
 
@@ -155,8 +164,3 @@ def _entries(keys: pa.Table, digest: Digest, rows_of: Callable[[pa.Table], pa.Ta
 def _add(digest: Digest, part: Callable[[], Iterable[pa.Table]]) -> None:
     for rows in part():
         digest.add(rows)
-
-
-def _surplus(one: Digest, other: Digest) -> int:
-    differences = (np.subtract(*per_key((), *sides)[1]) for sides in one.differing(other))
-    return sum(int(it.clip(0).sum()) for it in differences)

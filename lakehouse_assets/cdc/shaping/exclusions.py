@@ -16,22 +16,25 @@ def matched(spec: TableSpec, columns: Iterable[str]) -> set[str]:
     return {name.casefold() for name in _literals(spec)} & {name.casefold() for name in columns}
 
 
+def unmatched(spec: TableSpec, ever: Collection[str]) -> list[str]:
+    """The literal exclusions other than some that have matched."""
+    return [name for name in _literals(spec) if name.casefold() not in ever]
+
+
 def check(spec: TableSpec, columns: Collection[str], ever: Collection[str], *, has_schema: bool) -> None:
     """Refuse a literal exclusion that matches none of `columns`, and is not among those that `ever` matched.
 
     A source with no schema may bring the column later, so there only a name that nearly matches is refused.
     """
-    known = matched(spec, columns).union(ever)
     kept = {_letters(name): name for name in columns if not excludes(spec, name)}
-    for name in _literals(spec):
-        if name.casefold() in known:
-            continue
+    for name in unmatched(spec, matched(spec, columns).union(ever)):
         near = difflib.get_close_matches(_letters(name), kept, n=1, cutoff=_NEAR)
         if near or has_schema:
             hint = f"Did you mean {kept[near[0]]!r}?" if near else suggest(name, kept.values())
+            pattern = f"{name[:-1]}[{name[-1]}]"
             raise InvalidInput(
                 f"exclude_columns names {name!r}, but the source has no such column, so nothing is stored. "
-                f"{hint} If the column is yet to come, exclude the pattern {name + '*'!r}."
+                f"{hint} If the column is yet to come, write it as the pattern {pattern!r}."
             )
 
 

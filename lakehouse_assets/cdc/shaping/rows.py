@@ -158,7 +158,7 @@ class _Inputs:
 
     def column(self, name: str, blank: Mask) -> pa.Array:
         own = {it.casefold(): it for it in self.events.column_names if not it.startswith(order.PREFIX)}
-        if spelled := own.get(name.casefold()):
+        if spelled := name if name in self.events.column_names else own.get(name.casefold()):
             values = self.events[spelled].combine_chunks()
             return values.take(pa.array(np.arange(len(blank)), mask=blank)) if blank.any() else values
         keys_alone = len(self.ops) and (self.ops >= DELETE).all()

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from lakehouse_assets.cdc.spec import TableSpec, check_key, declared_fields, excludes
 from storage_core import Catalog, Table
-from storage_core.engine import definition
+from storage_core.engine import definition, widen_key
 from storage_core.errors import InvalidInput, Unsupported, suggest
 from storage_core.format.options import Options
 from storage_core.format.schema import TableSchema
@@ -37,7 +37,12 @@ def prepare(
         _check_options(Options(spec.options))
         key = () if spec.append_only else spec.primary_key or key
         if not key and not spec.append_only:
-            raise keyless("the source table", name.partition(".")[2])
+            own = name.partition(".")[2]
+            raise InvalidInput(
+                "the source table has no primary key. Name columns that identify a row with primary_key= "
+                f"(--primary-key {own}=COLUMN), or if rows are only ever added, declare append_only=True "
+                f"(--append-only {own})."
+            )
         table = catalog.create_table(
             name,
             tuple(wanted.values()),
@@ -57,15 +62,6 @@ def prepare(
     if spec.comment not in (None, schema.comment):
         table.alter(comment=spec.comment)
     return table, changes
-
-
-def keyless(source: str, name: str) -> InvalidInput:
-    """The error for a source table that has no key, and for which none is declared."""
-    return InvalidInput(
-        f"{source} has no primary key. Name columns that identify a row with primary_key= "
-        f"(--primary-key {name}=COLUMN), or if rows are only ever added, declare append_only=True "
-        f"(--append-only {name})."
-    )
 
 
 def check(spec: TableSpec, schema: TableSchema) -> None:
@@ -123,20 +119,37 @@ def _check_options(options: Options) -> None:
 
 
 def _evolve(table: Table, schema: TableSchema, fields: Iterable[Field]) -> list[str]:
-    changes, wanted = [], []
+    changes, wanted, keys = [], [], {}
     for new in fields:
         old = schema.by_name.get(new.name)
         before, after = old and bare(old.type), bare(new.type)
         if before and (before == after or widens(after, before)):
+            continue
+        if before and is_key(schema, new.name):
+            # Where it is not widened, the write checks each value.
+            if (
+                widens(before, after)
+                and before.arrow != after.arrow
+                and after.kind not in ("FLOAT", "DOUBLE")
+            ):
+                keys[new.name] = after
+                changes.append(f"widened {new.name} from {before} to {after}")
             continue
         if (before, after) == (_BIGINT, _DOUBLE):
             table.alter(widen={new.name: "DOUBLE"})  # refused if it would round a stored value
             changes.append(f"widened {new.name} from BIGINT to DOUBLE")
             continue
         wanted.append(replace(new, type=after))
+    if keys:
+        widen_key(table, keys)
     if wanted:
         changes += table.evolve(arrow_schema(wanted))
     return changes
+
+
+def is_key(schema: TableSchema, name: str) -> bool:
+    """Whether a column decides where a row is stored."""
+    return name in (*schema.primary_key, *schema.partition_by, *schema.options.bucket_key)
 
 
 def bare(kind: Type) -> Type:

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pytest
 
 from lakehouse_assets import cdc
-from lakehouse_assets.cdc import Discover, TableSpec, checksums
-from lakehouse_assets.cdc.databases import following
-from lakehouse_assets.cdc.reconciliation import compare, digest
+from lakehouse_assets.cdc import Discover, TableSpec, checksums, digest
+from lakehouse_assets.cdc.databases import following, uniqueness
+from lakehouse_assets.cdc.reconciliation import compare
 from storage_core import Unsupported
 from tests.support.mysql import Shop
 
@@ -140,9 +140,12 @@ def test_shaped_tables_are_compared_as_they_are_declared(pg):
     assert sorted(row["month"] for row in pg.rows("t")) == ["2025-01", "2025-03"]
 
 
-def test_shards_that_share_a_key_are_found(pg):
+def test_shards_that_share_a_key_are_found(pg, monkeypatch):
     pg("""CREATE SCHEMA a; CREATE TABLE a.t (id int PRIMARY KEY); INSERT INTO a.t VALUES (1), (2);
-          CREATE SCHEMA b; CREATE TABLE b.t (id int PRIMARY KEY); INSERT INTO b.t VALUES (2), (3)""")
+          CREATE SCHEMA b; CREATE TABLE b.t (id int PRIMARY KEY); INSERT INTO b.t VALUES (3)""")
+    pg.sync(discover=Discover(merge_shards=True))
+    monkeypatch.setattr(uniqueness, "contested", lambda *_: None)  # as with a write that was not logged
+    pg("INSERT INTO b.t VALUES (2)")
     found = reconcile(pg, discover=Discover(merge_shards=True), repair=True)["t"]
     assert (differences(found), found.matches) == ([(2, "duplicate")], False)
 

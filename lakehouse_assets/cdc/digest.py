@@ -1,11 +1,11 @@
-"""One side of a comparison: each row's key and checksum, in chunks that are counted and summed.
+"""Each row's key and checksum, in chunks that are counted and summed: one side of a comparison.
 
 A key's hash decides its chunk, so the two sides agree on chunks whatever order or collation each has. Keys
 wait on the local disk, which lets the source be read only once.
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +14,10 @@ import pyarrow as pa
 from lakehouse_assets.cdc import checksums, order
 
 CHUNKS = 512
-SUM = order.PREFIX + "checksum"
+SUM, COUNT = order.PREFIX + "checksum", order.PREFIX + "count"
 
 _BUFFER_BYTES = 32 * 2**20
+_GROUP_ROWS = 1_000_000  # about so many entries are in memory at once
 
 
 class Digest:
@@ -64,20 +65,28 @@ class Digest:
             for end, count in zip(counts.cumsum(), counts, strict=True):
                 file.write_batch(batch.slice(end - count, count))
 
-    def chunk(self, number: int) -> pa.Table:
-        """The entries of a chunk."""
-        batches = []
+    def chunk(self, *numbers: int) -> pa.Table:
+        """The entries of some chunks."""
+        batches: list[pa.RecordBatch] = []
         for path in self._files:
             with pa.OSFile(str(path)) as file:
-                batches.append(pa.ipc.open_file(file).get_batch(number))
+                batches += map(pa.ipc.open_file(file).get_batch, numbers)
         return pa.Table.from_batches(batches, self._empty.schema)
 
-    def differing(self, other: "Digest") -> Iterator[tuple[pa.Table, pa.Table]]:
-        """Both sides' entries, for each chunk whose counts or sums differ."""
+    def repeated(self) -> pa.Table:
+        """The keys that several rows have, and in the column `COUNT` how many."""
+        self.flush()
+        found, groups = [], max(min(int(self.counts.sum()) // _GROUP_ROWS, CHUNKS), 1)
+        for numbers in np.array_split(np.arange(CHUNKS), groups):
+            keys, (counts,), _ = per_key(self.key, self.chunk(*numbers.tolist()))
+            found.append(keys.append_column(COUNT, pa.array(counts)).filter(counts > 1))
+        return pa.concat_tables(found)
+
+    def differing(self, other: "Digest") -> list[int]:
+        """The chunks whose counts or sums differ."""
         self.flush()
         other.flush()
-        for number in np.flatnonzero((self.counts != other.counts) | (self.sums != other.sums)).tolist():
-            yield self.chunk(number), other.chunk(number)
+        return list(map(int, np.flatnonzero((self.counts != other.counts) | (self.sums != other.sums))))
 
 
 def per_key(key: Sequence[str], *sides: pa.Table) -> tuple[pa.Table, np.ndarray, np.ndarray]:
