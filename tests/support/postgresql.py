@@ -3,6 +3,7 @@
 Its defaults for dates, zones, floats and bytes are unusual, so that nothing can rely on them.
 """
 
+import copy
 import itertools
 import os
 import pwd
@@ -75,6 +76,7 @@ class Server:
         )
         (folder / "data" / "pg_hba.conf").write_text(
             "host all admin 127.0.0.1/32 password\nhostssl all all 127.0.0.1/32 scram-sha-256\n"
+            "host replication admin 127.0.0.1/32 password\n"
         )
 
     def _run(self, *command):
@@ -109,6 +111,67 @@ class Server:
         if self.running:
             self.send(how)
             self._process.wait(30)
+
+    def restart(self, how=signal.SIGINT):
+        self.stop(how)
+        self.start()
+
+    def back_up(self):
+        """Copy the stopped server's files, with its slots. That replaces the last backup."""
+        self.stop()
+        self._run("rm", "-rf", "backup")
+        self._run("cp", "-a", "data", "backup")
+        self.start()
+
+    def restore(self, until=None):
+        """Go back to the backup, or from there on to a named restore point, which begins a new timeline."""
+        self.stop()
+        self._run("rm", "-rf", "lost")
+        self._run("mv", "data", "lost")
+        self._run("cp", "-a", "backup", "data")
+        if until:
+            self._recover("recovery", restore_command="cp ../lost/pg_wal/%f %p", recovery_target_name=until)
+        self.start()
+        if until:
+            self.promote(once="pg_get_wal_replay_pause_state() = 'paused'")
+
+    @contextmanager
+    def standby(self):
+        """A second server that streams from this one, and copies its slots as PostgreSQL 17 can."""
+        with closing(self.admin()) as admin:
+            admin("SELECT pg_create_physical_replication_slot('standby', true)")
+        other = copy.copy(self)
+        other.port, other.folder, other._process = free_port(), self.folder / "standby", None
+        other._settings = self._settings | {"port": other.port, "hot_standby_feedback": "on"}
+        other._as = self._as | {"cwd": other.folder}
+        self.back_up()
+        self._run("mkdir", "standby")
+        self._run("mv", "backup", "standby/data")
+        self._run("find", "standby/data/pg_replslot", "-mindepth", "1", "-delete")  # as pg_basebackup does
+        primary = f"host=127.0.0.1 port={self.port} user=admin password={_ADMIN_PASSWORD} dbname=postgres"
+        other._recover("standby", primary_conninfo=primary, primary_slot_name="standby")
+        try:
+            other.start()
+            yield other
+        finally:
+            other.stop(signal.SIGQUIT)
+
+    def _recover(self, mode, **settings):
+        self._run("touch", f"data/{mode}.signal")
+        with (self.folder / "data" / "postgresql.conf").open("a") as file:
+            file.writelines(f"{name} = '{value}'\n" for name, value in settings.items())
+
+    def promote(self, once="true"):
+        self.wait_for(once)
+        with closing(self.admin()) as admin:
+            assert admin("SELECT pg_promote()") == [(True,)]
+
+    def wait_for(self, condition):
+        deadline = time.monotonic() + 30
+        with closing(self.admin()) as admin:
+            while admin(f"SELECT {condition}") != [(True,)]:
+                assert time.monotonic() < deadline, condition
+                time.sleep(0.02)
 
     def admin(self, database="postgres"):
         return admin_session(self.port, database)
@@ -217,14 +280,21 @@ class Shop:
                WHERE database = current_database()"""
         )[0][0]
 
+    def close_sessions(self):
+        while self._sessions:
+            self._sessions.pop().close()
+
     def close(self):
-        for session in self._sessions:
-            session.close()
+        self.close_sessions()
         with closing(self.server.admin()) as admin:
             admin(
                 "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = %s", self.name
             )
             admin(f"DROP DATABASE {self.name} WITH (FORCE)")
+
+
+def reloaded(result):
+    return any(warning.startswith("Loaded again") for warning in result.warnings)
 
 
 def _sorted(rows):

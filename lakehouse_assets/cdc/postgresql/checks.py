@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lakehouse_assets.cdc.databases.protocol import Wanted
-from lakehouse_assets.cdc.postgresql.catalog import Catalog, detail_of
+from lakehouse_assets.cdc.postgresql.catalog import Catalog, detail_of, filter_of, identity_of
 from lakehouse_assets.cdc.postgresql.connection import Queries, name
 from lakehouse_assets.cdc.postgresql.publications import Publications
 from lakehouse_assets.cdc.postgresql.replication import Slot
@@ -25,18 +25,13 @@ _SERVER = """
            ARRAY(SELECT pubname::text FROM pg_publication) AS publications
     FROM pg_roles WHERE rolname = current_user"""
 _TABLES = """
-    SELECT c.oid, current_user AS user, c.relpersistence = 'p' AS logged,
-           pg_has_role(c.relowner, 'USAGE') AS owns,
+    SELECT c.oid, current_user AS user, pg_has_role(c.relowner, 'USAGE') AS owns,
            has_database_privilege(current_database(), 'CREATE') AS creates,
            has_schema_privilege(c.relnamespace, 'USAGE') AS enters,
            has_any_column_privilege(c.oid, 'SELECT') AS selects, row_security_active(c.oid) AS hidden,
-           EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary
-                   AND NOT indimmediate) AS deferred,
            ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0
                  AND NOT attisdropped ORDER BY attnum) AS columns,
-           EXISTS (SELECT FROM pg_attribute a JOIN pg_class p ON p.oid = a.attrelid
-                   WHERE (p.oid = c.oid OR p.oid IN (SELECT relid FROM pg_partition_tree(c.oid)))
-                     AND a.attgenerated = 'v' AND p.relreplident = 'f') AS unpublishable
+           EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v') AS virtual
     FROM pg_class c WHERE c.oid = ANY(%s::oid[])"""
 
 
@@ -90,15 +85,17 @@ def of_tables(
     query: Queries, catalog: Catalog, publications: Publications, wanted: Sequence[Wanted]
 ) -> dict[Origin, list[Finding]]:
     """The findings of each table that has any."""
-    oids = [detail_of(it.table).oid for it in wanted]
-    facts, published = {row.oid: row for row in query(_TABLES, oids)}, catalog.published()
+    everyone, published = {family[0].oid: family for family in catalog.families()}, catalog.published()
+    families = [(it, everyone[oid]) for it in wanted if (oid := detail_of(it.table).oid) in everyone]
+    facts = {row.oid: row for row in query(_TABLES, [it.oid for _, family in families for it in family])}
     findings = {
         it.table.origin: [
-            *_readable(it, facts[oid]),
-            *_publishable(it, facts[oid], published[oid], publications),
+            *_readable(it, facts[family[0].oid]),
+            *_logged(it, family, facts, published),
+            *_publishable(it, family, facts, published, publications),
         ]
-        for it, oid in zip(wanted, oids, strict=True)
-        if oid in facts
+        for it, family in families
+        if all(member.oid in facts for member in family)
     }
     return {origin: own for origin, own in findings.items() if own}
 
@@ -115,15 +112,6 @@ def _readable(wanted: Wanted, facts: Any) -> Iterator[Finding]:
         yield Finding(f"{facts.user} may not read {shown}.", f"GRANT SELECT ON {sql} TO {user};")
     if facts.hidden:
         yield Finding(f"Row security hides rows of {shown} from the load.", f"ALTER ROLE {user} BYPASSRLS;")
-    if not facts.logged:
-        yield Finding(
-            f"{shown} is unlogged, so its changes cannot be read.", f"ALTER TABLE {sql} SET LOGGED;"
-        )
-    if facts.deferred and not table.key and not wanted.append_only:
-        yield Finding(
-            f"The primary key of {shown} is deferrable, so two rows may share a key in the log.",
-            f"ALTER TABLE {sql} REPLICA IDENTITY USING INDEX <a unique index that is not deferrable>;",
-        )
     names = {column.name for column in table.columns}
     if unsent := [column for column in facts.columns if column not in names]:
         yield Finding(
@@ -133,45 +121,121 @@ def _readable(wanted: Wanted, facts: Any) -> Iterator[Finding]:
         )
 
 
-def _publishable(
-    wanted: Wanted, facts: Any, published: list[Any], publications: Publications
+def _logged(
+    wanted: Wanted, family: list[Any], facts: dict[int, Any], published: dict[int, list[Any]]
 ) -> Iterator[Finding]:
-    table = wanted.table
-    shown, sql, first = ".".join(table.origin[1:]), name(*table.origin[1:]), name(publications.names[0])
-    if not table.identity and not wanted.append_only:
-        yield Finding(
-            f"{shown} or a partition has no replica identity. Published, it would refuse updates.",
-            f"ALTER TABLE {sql} REPLICA IDENTITY {'DEFAULT' if table.key else 'FULL'}; -- and each partition",
-        )
-    if published and not publications.ours:
-        whole = [it for it in published if it.inserts and it.truncates and (it.changes or wanted.append_only)]
-        if not whole:
+    """What keeps the log from holding enough of the changes in the tables that hold a table's rows."""
+    table, root = wanted.table, family[0]
+    leaves = [it for it in family if it.relkind != "p"] or [root]
+    for leaf in (it for it in leaves if not it.logged):
+        if leaf.relkind == "f":
             yield Finding(
-                f"The publication {published[0].name} leaves out some kinds of change to {shown}.",
-                f"ALTER PUBLICATION {name(published[0].name)} "
+                f"{_shown(root)} has rows in the foreign table {_shown(leaf)}, whose changes cannot be read.",
+                f"ALTER TABLE {_sql(root)} DETACH PARTITION {_sql(leaf)};"
+                if root.relkind == "p"
+                else f"ALTER FOREIGN TABLE {_sql(leaf)} NO INHERIT {_sql(root)};",
+            )
+        else:
+            yield Finding(
+                f"{_shown(leaf)} is unlogged, so its changes cannot be read.",
+                f"ALTER TABLE {_sql(leaf)} SET LOGGED;",
+            )
+    by_key = bool(table.key) and not table.deferrable
+
+    def suffices(logged: Sequence[str] | None) -> bool:
+        return logged is None or (
+            bool(logged) if wanted.append_only or not table.key else set(table.key) <= set(logged)
+        )
+
+    if lacking := [it for it in leaves if it.relkind != "f" and not suffices(identity_of(it))]:
+        fix = " ".join(_identity_for(it, table.key if by_key else None, facts[it.oid]) for it in lacking)
+        if wanted.append_only:
+            problem = f"An update or a delete in {_shown(root)} would go unnoticed."
+            yield Finding(problem, f"{fix} -- and reload the table", fatal=False)
+        else:
+            needs = "its key" if by_key else "whole rows"
+            cause = (
+                ""
+                if by_key
+                else f", since {'its key is deferrable' if table.key else 'it has no primary key'}"
+            )
+            others = "" if lacking == [root] else f" from {', '.join(map(_shown, lacking[:5]))}"
+            hint = "" if table.key else " If rows are only ever added, you can declare append_only instead."
+            yield Finding(f"To mirror {_shown(root)}, the log needs {needs}{others}{cause}.{hint}", fix)
+    for leaf in leaves:
+        if (
+            leaf.identity == "f"
+            and facts[leaf.oid].virtual
+            and not (published[root.oid] or published[leaf.oid])
+        ):
+            yield Finding(
+                f"{_shown(leaf)} has a virtual column and REPLICA IDENTITY FULL. "
+                "Published, it would refuse updates.",
+                _identity_for(leaf, table.key if by_key else None, facts[leaf.oid]),
+            )
+
+
+def _identity_for(leaf: Any, key: Sequence[str] | None, facts: Any) -> str:
+    """The statement that has a table log a key, or else whole rows."""
+    if key and not leaf.deferrable and leaf.identity != "i" and set(key) <= set(leaf.key or ()):
+        return f"ALTER TABLE {_sql(leaf)} REPLICA IDENTITY DEFAULT;"
+    if facts.virtual:  # it cannot log whole rows
+        return (
+            f"ALTER TABLE {_sql(leaf)} REPLICA IDENTITY USING INDEX <a unique index that is not deferrable>;"
+        )
+    return f"ALTER TABLE {_sql(leaf)} REPLICA IDENTITY FULL;"
+
+
+def _publishable(
+    wanted: Wanted,
+    family: list[Any],
+    facts: dict[int, Any],
+    published: dict[int, list[Any]],
+    publications: Publications,
+) -> Iterator[Finding]:
+    root, first = family[0], name(publications.names[0])
+    members = [root] if root.relkind == "p" else family
+    if publications.ours:
+        if root.relkind == "p" and detail_of(wanted.table).children:
+            members = [it for it in family if it.relkind == "r"]
+        own = [facts[it.oid] for it in members if not published[it.oid]]
+        if not all(it.owns and it.creates for it in own):
+            inserts = (
+                ", publish = 'insert, truncate'" if wanted.append_only and wanted.table.identity == () else ""
+            )
+            yield Finding(
+                f"{own[0].user} cannot publish {_shown(root)}, which takes its owner, "
+                "with CREATE on the database.",
+                f"CREATE PUBLICATION lakehouse FOR TABLE {_sql(root)} "
+                f"WITH ({publications.settings}{inserts}); "
+                "-- listing every table, and add ?publication=lakehouse to the URL",
+            )
+        return
+    for member in members:
+        if not (senders := published[member.oid]):
+            via_root = f"ALTER PUBLICATION {first} SET (publish_via_partition_root = true); "
+            yield Finding(
+                f"The publication {' or '.join(publications.names)} does not send {_shown(member)} "
+                "under that name.",
+                f"{via_root if root.relkind == 'p' else ''}"
+                f"ALTER PUBLICATION {first} ADD TABLE ONLY {_sql(member)};",
+            )
+        elif not any(it.inserts and it.truncates and (it.changes or wanted.append_only) for it in senders):
+            yield Finding(
+                f"The publication {senders[0].name} leaves out some kinds of change to {_shown(member)}.",
+                f"ALTER PUBLICATION {name(senders[0].name)} "
                 "SET (publish = 'insert, update, delete, truncate');",
             )
-    elif not publications.ours:
-        root = f"ALTER PUBLICATION {first} SET (publish_via_partition_root = true); "
-        yield Finding(
-            f"The publication {' or '.join(publications.names)} does not send {shown} under that name.",
-            f"{root if detail_of(table).partitioned else ''}ALTER PUBLICATION {first} ADD TABLE {sql};",
-        )
-    elif not published and not (facts.owns and facts.creates):
-        inserts = ", publish = 'insert, truncate'" if wanted.append_only and not table.identity else ""
-        yield Finding(
-            f"{facts.user} cannot publish {shown}, which takes its owner, with CREATE on the database.",
-            f"CREATE PUBLICATION lakehouse FOR TABLE {sql} WITH ({publications.settings}{inserts}); "
-            "-- listing every table, and add ?publication=lakehouse to the URL",
-        )
-    elif facts.unpublishable:
-        yield Finding(
-            f"{shown} has a virtual column and REPLICA IDENTITY FULL. Published, it would refuse updates.",
-            f"ALTER TABLE {sql} REPLICA IDENTITY DEFAULT;",
-        )
-    if wanted.append_only and not table.identity:
-        yield Finding(
-            f"An update or a delete in {shown} would go unnoticed.",
-            f"ALTER TABLE {sql} REPLICA IDENTITY FULL; -- and reload the table",
-            fatal=False,
-        )
+        elif published[root.oid] and filter_of(senders) != filter_of(published[root.oid]):
+            yield Finding(
+                f"{_shown(member)} has another row filter than {_shown(root)}, which has its rows.",
+                "Give both the same WHERE in the publication.",
+            )
+
+
+def _shown(relation: Any) -> str:
+    return f"{relation.schema}.{relation.name}"
+
+
+def _sql(relation: Any) -> str:
+    return name(relation.schema, relation.name)

@@ -1,7 +1,7 @@
 """One PostgreSQL database, as the sync wants it."""
 
 import re
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -18,22 +18,18 @@ from lakehouse_assets.cdc.databases.protocol import (
     SourceTable,
     Wanted,
 )
-from lakehouse_assets.cdc.postgresql import checks, evolution, pgoutput
+from lakehouse_assets.cdc.postgresql import checks, evolution, inheritance, pgoutput
 from lakehouse_assets.cdc.postgresql import reading as rows_of
-from lakehouse_assets.cdc.postgresql.catalog import Catalog, detail_of
+from lakehouse_assets.cdc.postgresql.catalog import Catalog, detail_of, noted_partitions
 from lakehouse_assets.cdc.postgresql.connection import Queries, Server, client_options
-from lakehouse_assets.cdc.postgresql.pgoutput import position_of
+from lakehouse_assets.cdc.postgresql.history import History, bookmark
+from lakehouse_assets.cdc.postgresql.positions import Place, position_of
 from lakehouse_assets.cdc.postgresql.publications import Publications, outwait_writers
 from lakehouse_assets.cdc.postgresql.replication import Slot, end_of_log, spelled
+from lakehouse_assets.cdc.postgresql.storage import Storage
 from lakehouse_assets.cdc.results import Finding
 from lakehouse_assets.cdc.spec import Origin
 from storage_core.errors import InvalidInput
-
-# A partition that was created as one has its row type from the transaction that attached it.
-_FILLED_BEFOREHAND = """
-    SELECT c.oid FROM pg_class c JOIN pg_type t ON t.oid = c.reltype JOIN pg_inherits i ON i.inhrelid = c.oid
-    WHERE c.oid = ANY(%s::oid[])
-      AND (c.relfilenode <> c.oid OR NOT t.xmin = i.xmin AND pg_relation_size(c.oid) > 0)"""
 
 
 class PostgreSQL(Database):
@@ -56,6 +52,7 @@ class PostgreSQL(Database):
         self._slot = Slot(self._query, slot)
         self._publications = Publications(self._query, tuple(names), ours=given is None)
         self._catalog = Catalog(self._query, names)
+        self._history = History(self._query, self._slot, names)
 
     def identity(self) -> str:
         (row,) = self._query(
@@ -76,10 +73,13 @@ class PostgreSQL(Database):
     def position(self) -> Position:
         return position_of(end_of_log(self._query))
 
+    def bookmark(self) -> Position:
+        return position_of(*bookmark(self._query))
+
     def begin_load(self, wanted: Sequence[Wanted]) -> Position:
-        self._publications.add(wanted, self._catalog.published())
+        self._publications.add(wanted, self._catalog)
         self._slot.ensure()
-        start = self.position()
+        start = self.bookmark()
         outwait_writers(self._query, wanted)
         return start
 
@@ -93,12 +93,20 @@ class PostgreSQL(Database):
         return rows_of.fetch(self._server, table, keys, reading)
 
     def snapshot(self, table: SourceTable, reading: Reading) -> Generator[pa.Table, None, Position]:
-        return position_of((yield from rows_of.snapshot(self._server, table, reading)))
+        lsn = yield from rows_of.snapshot(self._server, table, reading)
+        with closing(Queries(self._server)) as query:
+            return position_of(*bookmark(query)._replace(lsn=lsn))
 
     def log(self, tables: Sequence[SourceTable], start: Position) -> Generator[Event, None, None]:
-        origins = {detail_of(table).oid: table.origin for table in tables}
-        with closing(self._slot.messages(int(start, 16), self._publications.names)) as messages:
-            yield from pgoutput.events(messages, origins, self._catalog.type_of)
+        place = self._history.check(Place.of(start))
+        if not place.witness:
+            place = bookmark(self._query)._replace(lsn=place.lsn)
+        origins = inheritance.origins_of(tables)
+        partitions = {oid for it in tables for oid in (*detail_of(it).files, *noted_partitions(it))}
+        with closing(self._slot.messages(place.lsn, self._publications.names)) as messages:
+            events = pgoutput.events(messages, origins, self._catalog.column_of, place, partitions)
+            has_parents = any(detail_of(table).children for table in tables)
+            yield from inheritance.with_parents(events, tables) if has_parents else events
 
     def compare(self, known: SourceTable, columns: tuple[Column, ...]) -> Difference:
         return evolution.from_log(
@@ -106,16 +114,16 @@ class PostgreSQL(Database):
         )
 
     def catch_up(self, known: SourceTable, now: SourceTable) -> Difference:
-        return evolution.from_catalog(known, now, self._began_empty)
+        return evolution.from_catalog(known, now, Storage(self._query, self._slot.name))
+
+    def carry_over(self, known: SourceTable, now: SourceTable) -> SourceTable:
+        return evolution.carried_over(known, now)
 
     def is_renamed(self, known: SourceTable, now: SourceTable) -> bool:
         return detail_of(known).oid == detail_of(now).oid
 
-    def _began_empty(self, partitions: Collection[int]) -> bool:
-        return not self._query(_FILLED_BEFOREHAND, list(partitions))
-
     def check_position(self, position: Position) -> None:
-        self._slot.check(int(position, 16))
+        self._history.check(Place.of(position))
 
     def retained_bytes(self, position: Position | None = None) -> int:
         if position is None:
@@ -127,14 +135,14 @@ class PostgreSQL(Database):
         return max(int(row.size), 0)
 
     def acknowledge(self, position: Position) -> None:
-        self._slot.acknowledge(int(position, 16))
+        self._slot.acknowledge(Place.of(position).lsn)
 
     def remove(self) -> list[str]:
         slots = [f"replication slot {self._slot.name}"] if self._slot.drop() else []
         return slots + [f"publication {name}" for name in self._publications.drop()]
 
     def describe(self, position: Position) -> str:
-        return spelled(int(position, 16))
+        return spelled(Place.of(position).lsn)
 
     def interrupt(self) -> None:
         self._query.interrupt()

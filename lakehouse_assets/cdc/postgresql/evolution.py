@@ -4,17 +4,36 @@ The catalog has the columns' numbers, which outlive renames, but only as they ar
 leave any doubt, or rows have changed without a word in the log, the table is loaded again.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 
 from lakehouse_assets.cdc.databases.protocol import Column, Difference, SourceTable
-from lakehouse_assets.cdc.postgresql.catalog import detail_of
+from lakehouse_assets.cdc.postgresql.catalog import Detail, declared, detail_of, noted_partitions
+from lakehouse_assets.cdc.postgresql.storage import Storage
 from storage_core.format.type_text import parse_type
 from storage_core.format.types import FLOATS, INTEGERS, widens
 
 _TEXT, _VARCHAR = 25, 1043
 _GROWING = (_VARCHAR, 1015, 1083, 1114, 1184, 1562)  # varchar and its array, times, bit varying
+_NEW_VERSION = {
+    "attachment": "a table that holds part of its rows was detached and attached again",
+    "publication": "its publication changed",
+    "label": "a label of an enum was renamed",
+    "composite": "the members of a composite type changed",
+}
+
+
+def carried_over(known: SourceTable, now: SourceTable) -> SourceTable:
+    """A definition in which the columns that `known` holds as PostgreSQL's own text stay so."""
+    as_text = {key: it for it in known.columns for key in ((it.id, it.native), (it.name, it.native))}
+
+    def kept(column: Column) -> Column:
+        unmarked = column.native.rpartition(":")[0]
+        old = as_text.get((column.id, unmarked)) or as_text.get((column.name, unmarked))
+        return msgspec.structs.replace(column, type=old.type, native=old.native) if old else column
+
+    return msgspec.structs.replace(now, columns=tuple(map(kept, now.columns)))
 
 
 def from_log(
@@ -22,7 +41,7 @@ def from_log(
 ) -> Difference:
     """Explain the columns of a message. `current` gives the table as it is now, which may be later."""
     now = None
-    if [(it.name, it.native) for it in seen] == [(it.name, it.native) for it in known.columns]:
+    if list(map(declared, seen)) == list(map(declared, known.columns)):
         numbers: list[int] | None = [column.id for column in known.columns]
     elif now := current():
         numbers = _numbers(known, seen, now)
@@ -42,48 +61,73 @@ def from_log(
         return tuple(name for it in old or () if (name := after.get(it)))
 
     # The message describes a partitioned table's root, but each partition logs by its own replica identity.
-    identity = tuple(it.name for it in seen if it.identifies)
+    identity: tuple[str, ...] | None = tuple(it.name for it in seen if it.identifies)
+    key = followed(known.key)
     if detail_of(known).partitioned:
-        identity = followed(known.identity)
-    table = msgspec.structs.replace(known, columns=columns, key=followed(known.key), identity=identity)
+        identity = None if known.identity is None else followed(known.identity)
+    elif all(it.identifies for it in seen) and (known.identity is None or len(key) < len(seen)):
+        identity = None
+    table = carried_over(known, msgspec.structs.replace(known, columns=columns, key=key, identity=identity))
     return _difference(known, table, now or known)
 
 
-def from_catalog(
-    known: SourceTable, now: SourceTable, began_empty: Callable[[Collection[int]], bool]
-) -> Difference:
-    """Explain the catalog's definition, after all that the log had. `began_empty` tells it of partitions."""
-    reason = _unlogged(known, now, began_empty)
+def from_catalog(known: SourceTable, now: SourceTable, storage: Storage) -> Difference:
+    """Explain the catalog's definition, after all that the log had."""
+    now = carried_over(known, now)
+    reason = _redefined(known, now) or _regrouped(known, now, storage) or _rewritten(known, now, storage)
     return Difference(known, stale=reason) if reason else _difference(known, now, now)
 
 
-def _unlogged(
-    known: SourceTable, now: SourceTable, began_empty: Callable[[Collection[int]], bool]
-) -> str | None:
+def _regrouped(known: SourceTable, now: SourceTable, storage: Storage) -> str | None:
+    """Why other tables hold its rows than before, if they do."""
+    then, detail, noted = detail_of(known), detail_of(now), noted_partitions(known)
+    if not {*then.files, *noted} <= detail.files.keys():
+        return "a partition was dropped or detached"
+    if not all(storage.began_empty(oid, noted.get(oid)) for oid in detail.files.keys() - then.files.keys()):
+        return "a partition was attached"
+    return None
+
+
+def _rewritten(known: SourceTable, now: SourceTable, storage: Storage) -> str | None:
+    """Why new files may hold other rows than the old ones. USING shows only in the column's version."""
+    then, detail = detail_of(known), detail_of(now)
+    if not (moved := [oid for oid, file in then.files.items() if detail.files[oid] != file]):
+        return None
+    altered = [it.name for it in now.columns if then.attributes.get(it.id) != detail.attributes[it.id]]
+    if altered:
+        reason = f"column {altered[0]!r} may have been rewritten, as by ALTER TYPE ... USING"
+    elif then.partitioned:
+        reason = "a partition was truncated or rewritten"
+    elif any(" None " in it for it in then.published):  # only a table that is listed cannot be SET UNLOGGED
+        reason = "it was rewritten, and may have been unlogged for a time"
+    else:
+        return None
+    return None if all(storage.kept_rows(oid, _transactions(then)) for oid in moved) else reason
+
+
+def _transactions(detail: Detail) -> list[str]:
+    """Some that had ended when a definition was read."""
+    attached = " ".join(detail.versions.get("attachment", {}).values())
+    return [*(altered for _, altered, _ in detail.attributes.values()), *attached.split()]
+
+
+def _redefined(known: SourceTable, now: SourceTable) -> str | None:
     then, detail = detail_of(known), detail_of(now)
     if then.oid != detail.oid:
         return "it was replaced by another table of its name"
+    if then.children != detail.children or (then.children and then.files.keys() != detail.files.keys()):
+        return "the tables that hold its rows changed"
+    if then.children and known.columns != now.columns:
+        return "its columns changed, and the log describes only the tables that hold its rows"
     if then.published != detail.published:
-        return "its publication changed"
+        return _NEW_VERSION["publication"]
+    if detail.unlogged:
+        return "some of its rows are in a table that is not logged"
     if any(detail.labels.get(oid, text) != text for oid, text in then.labels.items()):
-        return "a label of an enum was renamed"
-    if then.partitioned:
-        if not then.files.items() <= detail.files.items():
-            return "a partition was dropped, detached, truncated or rewritten"
-        if (added := detail.files.keys() - then.files.keys()) and not began_empty(added):
-            return "a partition was attached"
-    elif then.files != detail.files:
-        for number, (declared, altered, defaulted) in then.attributes.items():
-            # A rewrite alone touches only the columns whose defaults it writes out.
-            if (
-                not defaulted
-                and (own := detail.attributes.get(number))
-                and own[0] == declared
-                and own[1] != altered
-            ):
-                return (
-                    f"column {declared.rpartition(' ')[0]!r} may have been rewritten by ALTER TYPE ... USING"
-                )
+        return _NEW_VERSION["label"]
+    for kind, versions in then.versions.items():
+        if any(detail.versions.get(kind, {}).get(oid, it) != it for oid, it in versions.items()):
+            return _NEW_VERSION[kind]
     numbers, names = {it.id for it in known.columns}, {it.name for it in known.columns}
     if reused := next((it for it in now.columns if it.id not in numbers and it.name in names), None):
         return f"a new column has taken the name {reused.name!r}"
@@ -134,7 +178,7 @@ def _difference(known: SourceTable, table: SourceTable, now: SourceTable) -> Dif
 def _keeps_values(old: Column, new: Column) -> bool:
     if old.native == new.native:
         return True
-    (old_oid, old_modifier), (oid, modifier) = (map(int, it.native.split(":")) for it in (old, new))
+    (_, old_oid, old_modifier), (_, oid, modifier) = declared(old), declared(new)
     if {old_oid, oid} <= {_TEXT, _VARCHAR} or (old_oid == oid and oid in _GROWING):
         return modifier < 0 or 0 <= old_modifier <= modifier
     before, after = parse_type(old.type), parse_type(new.type)

@@ -1,32 +1,35 @@
 """The messages of pgoutput, protocol version 1, as events. Rows stay bytes until many are decoded at once."""
 
 import struct
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from lakehouse_assets.cdc.databases.protocol import (
+    Altered,
     Boundary,
     Broken,
     Column,
     Decoded,
     Event,
-    Position,
     Reading,
     Rows,
     Truncated,
 )
+from lakehouse_assets.cdc.postgresql.catalog import partition_note
+from lakehouse_assets.cdc.postgresql.positions import Place, position_of, witness_in
 from lakehouse_assets.cdc.postgresql.values import MAX_ROW_BYTES, table_of
 from lakehouse_assets.cdc.spec import Origin
 from storage_core.errors import Corrupt, InvalidInput
 from storage_core.format.schema import DELETE, INSERT, UPDATE_AFTER, UPDATE_BEFORE
 
 Ints = NDArray[np.int64]
-TypeOf = Callable[[int, int], str]  # from a type's oid and modifier
+ColumnOf = Callable[[str, int, int], Column]  # from a name, and a type's oid and modifier
 
 _EPOCH_MS = 946_684_800_000  # PostgreSQL counts from the year 2000
 _ROWS_BYTES = 1 << 20
@@ -35,33 +38,38 @@ _BEGIN, _COMMIT, _RELATION, _TRUNCATE = b"BCRT"
 _INSERT, _UPDATE, _DELETE, _NEW, _KEY, _OLD = b"IUDNKO"
 _ROW_KINDS = frozenset((_INSERT, _UPDATE, _DELETE))
 _TEXT, _NULL, _UNCHANGED = b"tnu"
-_IGNORED = b"OYM"  # an origin, a type's name, an application's message
+_IGNORED = b"OYM"  # an origin, a type's name, a bookmark or an application's message
 _TWO_NUMBERS = struct.Struct(">Qq").unpack_from
 
 
-def position_of(lsn: int) -> Position:
-    """A log sequence number as a position."""
-    return f"{lsn:016X}"
-
-
 def events(
-    messages: Iterable[bytes | int], origins: Mapping[int, Origin], type_of: TypeOf
+    messages: Iterable[bytes | int],
+    origins: Mapping[int, Origin],
+    column_of: ColumnOf,
+    start: Place,
+    partitions: Collection[int] = (),
 ) -> Generator[Event, None, None]:
-    """The events of the tables with these oids. A number for a message is how far the server has read."""
+    """The events of the tables with these oids. A number for a message is how far the server has read.
+
+    The first change in a partition that is not one of `partitions` is noted in its table's definition.
+    """
+    tables = {oid.to_bytes(4): origin for oid, origin in origins.items()}
     try:
-        yield from _events(messages, {oid.to_bytes(4): origin for oid, origin in origins.items()}, type_of)
+        yield from _events(messages, tables, _Relations(tables, column_of, set(partitions)), start)
     except (struct.error, IndexError, ValueError) as error:
         raise Corrupt(f"the server sent a message that is not pgoutput's ({error}).") from None
 
 
-def _events(messages: Iterable[Any], origins: Mapping[bytes, Origin], type_of: TypeOf) -> Iterator[Event]:
-    decoders: dict[bytes, RowDecoder] = {}
-    at, time_ms = "", 0  # of the open transaction
+def _events(
+    messages: Iterable[Any], origins: Mapping[bytes, Origin], relations: "_Relations", start: Place
+) -> Iterator[Event]:
+    decoders, (_, started, witness) = relations.decoders, start
+    at, time_ms, begin = "", 0, b""  # of the open transaction
     table, items, size = b"", list[bytes](), 0
     for message in messages:
         if message.__class__ is int:
             if not at:
-                yield Boundary(position_of(message))
+                yield Boundary(position_of(message, started, witness))
             continue
         kind = message[0]
         is_row = kind in _ROW_KINDS
@@ -72,6 +80,8 @@ def _events(messages: Iterable[Any], origins: Mapping[bytes, Origin], type_of: T
         if items:
             yield Rows(origins[table], at, time_ms, decoders[table], items, size)
             table, items, size = b"", [], 0
+        if is_row and relations.last:
+            yield from relations.before_row(message[1:5], at, begin)
         if is_row and (origin := origins.get(message[1:5])):
             if not at or message[1:5] not in decoders:
                 raise ValueError("a row outside a transaction, or before its table's description")
@@ -82,43 +92,58 @@ def _events(messages: Iterable[Any], origins: Mapping[bytes, Origin], type_of: T
         elif kind == _BEGIN:
             lsn, micros = _TWO_NUMBERS(message, 1)
             # The server sends a transaction whose commit record begins at a position, so that sorts after it.
-            at, time_ms = position_of(lsn + 1), micros // 1000 + _EPOCH_MS
-        elif kind == _COMMIT:
-            at = ""
-            yield Boundary(position_of(_TWO_NUMBERS(message, 10)[0]))
+            at, time_ms, begin = position_of(lsn + 1), micros // 1000 + _EPOCH_MS, message
         elif not is_row:
-            yield from _rare(message, at, origins, decoders, type_of)
+            witness = witness_in(message) or witness
+            if kind == _COMMIT:
+                at = ""
+                yield Boundary(position_of(_TWO_NUMBERS(message, 10)[0], started, witness))
+            else:
+                yield from relations.take(message, at)
 
 
-def _rare(
-    message: bytes,
-    at: str,
-    origins: Mapping[bytes, Origin],
-    decoders: dict[bytes, "RowDecoder"],
-    type_of: TypeOf,
-) -> Iterator[Event]:
-    if message[0] == _RELATION:
-        if (table := message[1:5]) in origins:
-            decoder = RowDecoder(tuple(_columns(message, type_of)))
-            if decoders.get(table) != decoder:  # it is sent again after every VACUUM
-                decoders[table] = decoder
-    elif message[0] == _TRUNCATE:
-        if not at or len(message) != 6 + 4 * int.from_bytes(message[1:5]):
-            raise ValueError("a malformed truncation")
-        tables = (message[start : start + 4] for start in range(6, len(message), 4))
-        yield from (Truncated(origins[table], at) for table in tables if table in origins)
-    elif message[0] not in _IGNORED:
-        raise ValueError(f"unknown kind {message[:1]!r}")
+class _Relations:
+    """Takes the messages that are about whole tables."""
+
+    def __init__(self, origins: Mapping[bytes, Origin], column_of: ColumnOf, partitions: set[int]) -> None:
+        self.decoders: dict[bytes, RowDecoder] = {}
+        self.last = b""  # the table that has been described since the last change
+        self._origins, self._column_of, self._partitions = origins, column_of, partitions
+
+    def take(self, message: bytes, at: str) -> Iterator[Event]:
+        """A description or a truncation."""
+        origins = self._origins
+        if message[0] == _RELATION:
+            if (table := message[1:5]) in origins:
+                decoder = RowDecoder(tuple(_columns(message, self._column_of)))
+                if self.decoders.get(table) != decoder:  # it is sent again after every VACUUM
+                    self.decoders[table] = decoder
+            self.last = table
+        elif message[0] == _TRUNCATE:
+            if not at or len(message) != 6 + 4 * int.from_bytes(message[1:5]):
+                raise ValueError("a malformed truncation")
+            self.last = b""
+            tables = (message[start : start + 4] for start in range(6, len(message), 4))
+            yield from (Truncated(origins[table], at) for table in tables if table in origins)
+        elif message[0] not in _IGNORED:
+            raise ValueError(f"unknown kind {message[:1]!r}")
+
+    def before_row(self, table: bytes, at: str, begin: bytes) -> Iterator[Event]:
+        """A partition is described before its first row, though that comes under the name of its table."""
+        last, oid, self.last = self.last, int.from_bytes(self.last), b""
+        if last != table and table in self._origins and oid not in self._partitions:
+            self._partitions.add(oid)
+            yield Altered(self._origins[table], at, detail=partition_note(oid, int.from_bytes(begin[17:21])))
 
 
-def _columns(message: bytes, type_of: TypeOf) -> Iterator[Column]:
+def _columns(message: bytes, column_of: ColumnOf) -> Iterator[Column]:
     at = message.index(0, message.index(0, 5) + 1) + 2  # past the two names and the replica identity
     (count,), at = struct.unpack_from(">H", message, at), at + 2
     for _ in range(count):
         end = message.index(0, at + 1)
         oid, modifier = struct.unpack_from(">Ii", message, end + 1)
         name, identifies = message[at + 1 : end].decode(), bool(message[at] & 1)
-        yield Column(name, type_of(oid, modifier), f"{oid}:{modifier}", identifies=identifies)
+        yield msgspec.structs.replace(column_of(name, oid, modifier), identifies=identifies)
         at = end + 9
 
 
@@ -185,6 +210,7 @@ class RowDecoder:
     ) -> Decoded:
         texts, unsent = [], {}
         old = np.flatnonzero(kinds == UPDATE_BEFORE)
+        held = {column.name: column for column in reading.source.columns} if reading.source else {}
         for column, tags, starts, ends in zip(self.columns, *cells, strict=True):
             if not reading.reads(column.name):
                 continue
@@ -197,7 +223,8 @@ class RowDecoder:
             # The cells and the gaps between them are one array over the messages' own bytes.
             offsets = pa.py_buffer(np.stack([starts, ends], axis=1).astype(np.int32))
             both = pa.Array.from_buffers(pa.binary(), 2 * len(tags) - 1, [None, offsets, data])
-            texts.append((column, both.take(pa.array(picks, mask=absent if absent.any() else None))))
+            own = both.take(pa.array(picks, mask=absent if absent.any() else None))
+            texts.append((held.get(column.name, column), own))
         return Decoded(table_of(texts, reading), kinds, owners, unsent)
 
     def _tuples(self, data: bytes, at: Ints, limits: Ints) -> _Tuples:

@@ -2,12 +2,12 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lakehouse_assets.cdc.databases.protocol import Wanted
-from lakehouse_assets.cdc.postgresql.catalog import detail_of
+from lakehouse_assets.cdc.databases.protocol import SourceTable, Wanted
+from lakehouse_assets.cdc.postgresql.catalog import Catalog, detail_of, identity_of
 from lakehouse_assets.cdc.postgresql.connection import Queries, name
 from lakehouse_assets.cdc.postgresql.replication import DUPLICATE
 
@@ -38,8 +38,8 @@ class Publications:
         stored = ", publish_generated_columns = stored" if self.query.version >= 18 else ""
         return f"publish_via_partition_root = true{stored}"
 
-    def add(self, wanted: Sequence[Wanted], published: Mapping[int, Sequence[Any]]) -> None:
-        """Put each table in the one of ours that suits it. `published` says by oid where they are."""
+    def add(self, wanted: Sequence[Wanted], catalog: Catalog) -> None:
+        """Put each table in the one of ours that suits it, and so too those that hold its rows."""
         if not self.ours:
             return
         whole, inserts = self.names
@@ -47,15 +47,34 @@ class Publications:
         for own, more in ((whole, ""), (inserts, ", publish = 'insert, truncate'")):
             if own not in existing:
                 self.query(f"CREATE PUBLICATION {name(own)} WITH ({self.settings}{more})", ignoring=DUPLICATE)
+        published, families = catalog.published(), {family[0].oid: family for family in catalog.families()}
         for table, _ in wanted:
-            right, wrong = (whole, inserts) if table.identity else (inserts, whole)
-            has = {it.name for it in published.get(detail_of(table).oid, ())}
-            for own, verb in ((right, "ADD"), (wrong, "DROP")):
-                if (own in has) == (verb == "DROP"):
-                    self.query(
-                        f"ALTER PUBLICATION {name(own)} {verb} TABLE ONLY {name(*table.origin[1:])}",
-                        ignoring=(*DUPLICATE, *_MISSING),
-                    )
+            for member, right in self._places(table, families.get(detail_of(table).oid, []), published):
+                has = {it.name for it in published[member.oid]}
+                for own in sorted(self.names, key=lambda it: it != right):
+                    if (own in has) != (own == right):
+                        self.query(
+                            f"ALTER PUBLICATION {name(own)} {'DROP' if own in has else 'ADD'} "
+                            f"TABLE ONLY {name(member.schema, member.name)}",
+                            ignoring=(*DUPLICATE, *_MISSING),
+                        )
+
+    def _places(
+        self, table: SourceTable, family: list[Any], published: dict[int, list[Any]]
+    ) -> Iterator[tuple[Any, str | None]]:
+        """The publication for each table of a family, if any."""
+        whole, inserts = self.names
+        if not detail_of(table).partitioned:
+            yield from ((it, inserts if identity_of(it) == () else whole) for it in family)
+        elif table.identity == ():
+            yield from ((root, inserts) for root in family[:1])
+        elif (table.key and not table.deferrable) or whole in {
+            it.name for it in published[detail_of(table).oid]
+        }:
+            yield from ((root, whole) for root in family[:1])
+        else:
+            # Published with its table, a later partition would refuse updates for lack of an identity.
+            yield from ((it, whole if it.relkind == "r" else None) for it in family)
 
     def drop(self) -> list[str]:
         """Remove ours, and name them."""

@@ -65,7 +65,7 @@ def fetch(server: Server, table: SourceTable, keys: pa.Table, reading: Reading) 
             parts += _copy(server, connection, table, [condition], reading)
     if not parts:
         return table_of([(it, pa.array([], pa.string())) for it in _read(table, reading)], reading)
-    return pa.concat_tables(parts)
+    return pa.concat_tables(parts, promote_options="default")
 
 
 def snapshot(server: Server, table: SourceTable, reading: Reading) -> Generator[pa.Table, None, int]:
@@ -146,8 +146,8 @@ def _read(table: SourceTable, reading: Reading) -> list[Column]:
 
 
 def _relation(table: SourceTable) -> str:
-    """Without the tables that inherit from it, which are tables of their own."""
-    return ("" if detail_of(table).partitioned else "ONLY ") + name(*table.origin[1:])
+    detail = detail_of(table)
+    return ("" if detail.partitioned or detail.children else "ONLY ") + name(*table.origin[1:])
 
 
 def _row(parts: Iterator[str] | Sequence[str]) -> str:

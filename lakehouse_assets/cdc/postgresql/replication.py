@@ -8,6 +8,7 @@ from typing import Any
 
 from lakehouse_assets.cdc.databases.protocol import PositionLost
 from lakehouse_assets.cdc.postgresql.connection import Connection, Queries, literal, name, wait
+from storage_core import ambient
 from storage_core.errors import InvalidInput, LakehouseError, Unavailable
 
 DUPLICATE = ("42710", "23505")  # another sync was first
@@ -69,8 +70,11 @@ class Slot:
         """Make it, or replace one that the server has given up. That waits for running transactions."""
         while (status := self.status()) is None or status.lost or status.confirmed is None:
             if status is None:
+                failover = ", failover => true" if self._query.version >= 17 else ""  # standbys may copy it
                 self._query(
-                    "SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", self.name, ignoring=DUPLICATE
+                    f"SELECT pg_create_logical_replication_slot(%s, 'pgoutput'{failover})",
+                    self.name,
+                    ignoring=DUPLICATE,
                 )
             elif status.lost:
                 self.drop()
@@ -83,8 +87,8 @@ class Slot:
             self._query("SELECT pg_drop_replication_slot(%s) AS dropped", self.name, ignoring=["42704"])
         )
 
-    def check(self, lsn: int) -> None:
-        """Refuse a start that the slot has passed. The server itself would skip ahead without a word."""
+    def check(self, lsn: int) -> int:
+        """Where the slot begins. An earlier start is refused: the server would skip ahead without a word."""
         status, at = self.status(), f"the table is at {spelled(lsn)}, but the replication slot {self.name}"
         if status is None or status.confirmed is None:
             raise PositionLost(f"{at} is gone, as after a failover or pg_drop_replication_slot.")
@@ -92,6 +96,7 @@ class Slot:
             raise PositionLost(f"{at} was invalidated, as when it keeps more than max_slot_wal_keep_size.")
         if number(status.confirmed) > lsn:
             raise PositionLost(f"{at} begins at {status.confirmed}, as after a rollback of the table.")
+        return number(status.confirmed)
 
     def acknowledge(self, lsn: int) -> None:
         """Let the server discard what lies before."""
@@ -108,16 +113,25 @@ class Slot:
             furthest = spelled(max(lsn, number(status.confirmed)))
             self._query("SELECT pg_replication_slot_advance(%s, %s)", self.name, furthest, ignoring=["55000"])
 
-    def messages(self, start: int, publications: Sequence[str]) -> Generator[bytes | int, None, None]:
-        """pgoutput's messages from a position on, and between them how far the server has read."""
+    def messages(
+        self, start: int, publications: Sequence[str], *, beside_others: bool = False
+    ) -> Generator[bytes | int, None, None]:
+        """pgoutput's messages from a position on, and between them how far the server has read.
+
+        With `beside_others`, they come from a temporary copy of the slot if that has a reader.
+        """
         server, names = self._query.server, literal(",".join(map(name, publications)))
         with server.errors(), closing(server.connect(replication=True)) as connection:
-            pid = connection.info.backend_pid
+            pid, slot, streaming = connection.info.backend_pid, self.name, self._streaming
             try:
+                if beside_others and (status := self.status()) and status.pid:
+                    slot = f"lakehouse_check_{ambient.new_id()[:8]}"
+                    copy = f"pg_copy_logical_replication_slot({literal(self.name)}, '{slot}', true)"
+                    connection.execute(f"SELECT {copy}".encode())
                 server.start_copy(
                     connection,
-                    f"START_REPLICATION SLOT {name(self.name)} LOGICAL {spelled(start)} "
-                    f"(proto_version '1', publication_names {names})",
+                    f"START_REPLICATION SLOT {name(slot)} LOGICAL {spelled(start)} "
+                    f"(proto_version '1', publication_names {names}, messages 'true')",
                 )
                 self.check(start)  # now that nobody else can move it
                 self._streaming = connection
@@ -131,7 +145,7 @@ class Slot:
                     ) from None
                 raise
             finally:
-                self._streaming = None
+                self._streaming = streaming
                 connection.close()
                 self._await_release(pid)
         raise Unavailable(f"{server.address}: the server ended the replication stream.")

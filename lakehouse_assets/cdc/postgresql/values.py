@@ -2,16 +2,19 @@
 
 import binascii
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakehouse_assets.cdc import unfit
 from lakehouse_assets.cdc.databases.protocol import Column, Reading
+from lakehouse_assets.cdc.postgresql.catalog import NUMBER, UNPADDED
 from storage_core.errors import InvalidInput
 from storage_core.format.type_text import parse_type
-from storage_core.format.types import TEXTS, TIMESTAMPS, Type
+from storage_core.format.types import FLOATS, TEXTS, Type
 
 MAX_ROW_BYTES = 256 << 20
 
@@ -22,23 +25,40 @@ _type_of = lru_cache(maxsize=1024)(parse_type)
 
 
 def table_of(columns: Iterable[tuple[Column, pa.Array]], reading: Reading) -> pa.Table:
-    """Typed rows from each column's text. A column that the table holds as STRING keeps that text."""
-    typed = {}
-    for column, texts in columns:
-        kind, held = _type_of(column.type), reading.types.get(column.name)
+    """Typed rows from each column's text. A column that the table holds as STRING keeps that text.
+
+    A value that its column cannot hold is null, and its text is in a further column.
+    """
+    typed, beside = {}, {}
+    for column, data in columns:
+        kind = _held_as(column, reading.types.get(column.name))
         try:
-            texts = texts.cast(pa.string())  # noqa: PLW2901
-            as_text = held is not None and held.kind in TEXTS
-            typed[column.name] = texts if as_text else _parsed(texts, kind, column.name, reading)
+            texts = data.cast(pa.string())
+            unpadded = column.native.endswith(UNPADDED)
+            values = typed[column.name] = _parsed(texts, kind, unpadded=unpadded)
         except (pa.ArrowInvalid, binascii.Error) as error:
             raise InvalidInput(
-                f"column {column.name!r} has a value that {kind} cannot hold ({str(error)[:200]}). "
-                f"To keep it as text, declare columns={{{column.name!r}: 'STRING'}} and reload the table."
+                f"column {column.name!r} has a value that is no {kind} ({str(error)[:200]}). "
+                "Mend it in the source."
             ) from None
-    return pa.table(typed)
+        if values.null_count > texts.null_count:
+            beside[unfit.text_column(column.name)] = pc.if_else(values.is_null(), texts, None)
+    return pa.table(typed | beside)
 
 
-def _parsed(texts: pa.Array, kind: Type, name: str, reading: Reading) -> pa.Array:
+def _held_as(column: Column, held: Type | None) -> Type:
+    """The type to parse into. Plain numeric has no digits of its own, so there the table's decide."""
+    own = _type_of(column.type)
+    if held is None:
+        return own
+    if held.kind in TEXTS:
+        return _type_of("STRING")
+    if column.native.endswith(NUMBER) and (held.kind == "ARRAY") == (own.kind == "ARRAY"):
+        return held if (held.items or [held])[0].kind in ("DECIMAL", *FLOATS, *TEXTS) else own
+    return own
+
+
+def _parsed(texts: pa.Array, kind: Type, *, unpadded: bool = False) -> pa.Array:
     if texts.null_count == len(texts):
         return pa.nulls(len(texts), kind.arrow)
     if kind.kind == "BOOLEAN":
@@ -46,25 +66,46 @@ def _parsed(texts: pa.Array, kind: Type, name: str, reading: Reading) -> pa.Arra
     if kind.kind == "VARBINARY":
         return _bytes(texts)
     if kind.kind == "ARRAY":
-        offsets, elements = _elements(texts)
-        values = _parsed(elements, kind.items[0], name, reading)
-        return pa.ListArray.from_arrays(offsets, values, kind.arrow, mask=texts.is_null())
+        return _arrays(texts, kind, unpadded=unpadded)
+    if kind.kind == "DECIMAL":
+        return _decimals(texts, kind)
     try:
-        return texts.cast(kind.arrow)
+        return (pc.utf8_rtrim(texts, " ") if unpadded else texts).cast(kind.arrow)
     except pa.ArrowInvalid:
-        if kind.kind not in (*TIMESTAMPS, "DATE") or not pc.any(pc.ends_with(texts, "infinity")).as_py():
+        if not pa.types.is_temporal(kind.arrow):
             raise
-    first, last = "0001-01-01", "9999-12-31"
-    if kind.kind != "DATE":
-        zone = "Z" if kind.kind == "TIMESTAMP_LTZ" else ""
-        first, last = f"{first} 00:00:00{zone}", f"{last} 23:59:59.999999{zone}"
-    reading.warnings.add(
-        f"Column {name!r}: infinity is stored as the end of the year 9999, and -infinity as the year 1."
-    )
-    texts = pc.if_else(
-        pc.equal(texts, "infinity"), last, pc.if_else(pc.equal(texts, "-infinity"), first, texts)
-    )
+    return _matching(texts, r"^\d{4}-[^B]*$").cast(kind.arrow)  # not infinite, past the year 9999, or BC
+
+
+def _matching(texts: pa.Array, pattern: str) -> pa.Array:
+    return pc.if_else(pc.match_substring_regex(texts, pattern), texts, None)
+
+
+def _decimals(texts: pa.Array, kind: Type) -> pa.Array:
+    if pc.max(pc.binary_length(texts)).as_py() + kind.scale <= 38:  # else Arrow may overflow unnoticed
+        with suppress(pa.ArrowInvalid):
+            return texts.cast(kind.arrow)
+    whole, fraction = kind.size - kind.scale, kind.scale
+    texts = _matching(texts, rf"^-?(0|\d{{0,{whole}}})(\.\d{{0,{fraction}}}0*)?$")
+    if (pc.max(pc.binary_length(texts)).as_py() or 0) > 38:
+        texts = pc.replace_substring_regex(texts, rf"(\.\d{{{max(fraction, 1)}}})0+$", r"\1")
     return texts.cast(kind.arrow)
+
+
+def _arrays(texts: pa.Array, kind: Type, *, unpadded: bool) -> pa.Array:
+    """Null for one that has several dimensions, does not begin at index 1, or has an unfit element."""
+    flat = pc.and_not(pc.starts_with(texts, "{"), pc.starts_with(texts, "{{")).fill_null(False)
+    offsets, elements = _elements(
+        texts if flat.false_count == texts.null_count else pc.if_else(flat, texts, None)
+    )
+    values = _parsed(elements, kind.items[0], unpadded=unpadded)
+    null = ~flat.to_numpy(zero_copy_only=False)
+    if values.null_count > elements.null_count:
+        lost = pc.indices_nonzero(pc.and_(values.is_null(), elements.is_valid())).to_numpy()
+        null[offsets.to_numpy().searchsorted(lost, "right") - 1] = True
+    arrays = pa.ListArray.from_arrays(offsets, values, kind.arrow, mask=pa.array(null))
+    # Parquet's writer refuses a null array that has elements, and taking leaves those out.
+    return arrays.take(np.arange(len(arrays))) if values.null_count > elements.null_count else arrays
 
 
 def _bytes(texts: pa.Array) -> pa.Array:
@@ -81,8 +122,6 @@ def _bytes(texts: pa.Array) -> pa.Array:
 
 def _elements(texts: pa.Array) -> tuple[pa.Array, pa.Array]:
     """The offsets and the elements' texts of arrays such as {1,NULL,"a \\"b\\""}."""
-    if pc.any(pc.or_(pc.starts_with(texts, "{{"), pc.invert(pc.starts_with(texts, "{")))).as_py():
-        raise pa.ArrowInvalid("an array has several dimensions, or does not begin at index 1")
     inner = pc.utf8_slice_codeunits(texts, 1, -1)
     inner = pc.if_else(pc.equal(inner, ""), None, inner)
     quoted = pc.any(pc.match_substring(inner, '"')).as_py()

@@ -8,6 +8,7 @@ import pytest
 from lakehouse_assets.cdc import TableSpec
 from lakehouse_assets.cdc.databases.mirror import Mirror
 from lakehouse_assets.cdc.postgresql import reading
+from tests.support.postgresql import reloaded
 from tests.support.seeds import seeds
 
 TABLE = """CREATE TYPE mood AS ENUM ('ok');
@@ -27,21 +28,17 @@ def synced(pg):
     return pg
 
 
-def reloaded(result):
-    return any(warning.startswith("Loaded again") for warning in result.warnings)
-
-
 @pytest.mark.parametrize("touch", [TOUCH, ""], ids=["with changes around it", "with none"])
 def test_ddl_that_needs_no_reload(synced, touch):
     pg = synced
     for statements, changes in [
         ("ALTER TABLE t ADD d text", ["added d STRING"]),
-        ("ALTER TABLE t ALTER a TYPE bigint", ["widened a from INT to BIGINT"]),
-        ("ALTER TABLE t ALTER c TYPE numeric(9, 3)", ["widened c from DECIMAL(5, 2) to DECIMAL(9, 3)"]),
+        ("ALTER TABLE t ALTER c TYPE numeric(9, 2)", ["widened c from DECIMAL(5, 2) to DECIMAL(9, 2)"]),
         ("ALTER TABLE t ALTER b TYPE text; ALTER TYPE mood ADD VALUE 'sad'", []),
         ("ALTER TABLE t RENAME a TO x", ["renamed a to x"]),
         ("ALTER TABLE t RENAME b TO t; ALTER TABLE t RENAME d TO b; ALTER TABLE t RENAME t TO d", None),
         ("VACUUM FULL t", []),
+        ("ALTER TABLE t ALTER c SET DEFAULT 1", []),
         ("ALTER TABLE t DROP x", [f"stopped filling x, which {pg.name}.public.t no longer gives"]),
         (
             "ALTER TABLE t ADD x text",
@@ -65,6 +62,10 @@ def test_ddl_that_changes_rows_unlogged_reloads_the_table(synced, touch):
         "ALTER TABLE t ADD e serial",
         "ALTER TABLE t ALTER c TYPE numeric(5, 1)",
         "ALTER TABLE t ALTER a TYPE int USING a * 100",
+        "ALTER TABLE t ALTER a TYPE bigint USING a + 1",
+        "ALTER TABLE t ALTER a TYPE bigint USING a + 1; ALTER TABLE t RENAME a TO x",
+        "ALTER TABLE t ALTER c TYPE numeric(9, 3) USING c / 8",
+        "ALTER TABLE t ALTER id TYPE int USING CASE id WHEN 6 THEN 7 ELSE id END",
         "ALTER TYPE mood RENAME VALUE 'ok' TO 'fine'",
         "ALTER TABLE t DROP e; ALTER TABLE t ADD e int",
         "ALTER TABLE t DROP e; ALTER TABLE t ADD e int; UPDATE t SET e = 1; ALTER TABLE t RENAME e TO f",
@@ -93,29 +94,23 @@ def test_a_backlog_with_several_renames_survives_a_crash_between_altering_and_co
     pg.assert_mirrored("t")
 
 
-def test_an_incompatible_type_stops_that_table_alone_until_it_is_reloaded(synced):
+def test_a_column_of_another_type_is_replaced(synced):
     pg = synced
-    pg("CREATE TABLE other (id int PRIMARY KEY); ALTER TABLE t ALTER a TYPE text")
-    before = pg.rows("t")
-    for _ in range(2):
-        results = pg.attempt()
-        assert "column 'a' is INT in the table, and now STRING" in str(results["t"].error)
-        assert "--reload t" in str(results["t"].error)
-        assert results["other"].error is None
-    assert pg.rows("t") == before
-    assert pg.catalog.table("ods.t").branches() == []
-    assert "replaced a INT by STRING" in pg.sync(reload="t")["t"].schema_changes
+    pg("ALTER TABLE t ALTER a TYPE text")
+    assert "replaced a INT by STRING" in pg.sync()["t"].schema_changes
     assert pg.rows("t") == pg.source_rows("t")
+    assert pg.catalog.table("ods.t").branches() == []
 
 
-def test_a_key_column_keeps_its_name_and_type(synced):
+def test_a_key_column_keeps_its_name_and_is_widened(synced):
     pg = synced
+    pg.catalog.table("ods.t").create_tag("before")
     pg("ALTER TABLE t RENAME id TO key; ALTER TABLE t ALTER key TYPE bigint; DELETE FROM t WHERE key > 1")
-    assert len(pg.sync()["t"].warnings) == 2
-    pg.sync(reload="t")
-    assert pg.rows("t") == pg.source_rows("t", "key AS id, a, b, c, m")
+    assert any("a key column cannot be renamed" in it for it in pg.sync()["t"].warnings)
     pg("INSERT INTO t VALUES (5000000000)")
-    assert "Drop the table and ingest again" in str(pg.attempt(rejects="ods.rejects")["t"].error)
+    pg.sync()
+    assert pg.rows("t") == pg.source_rows("t", "key AS id, a, b, c, m")
+    assert pg.catalog.table("ods.t").count(tag="before") == 6
 
 
 def test_a_new_primary_key_stops_the_table_before_rows_are_confused(synced):

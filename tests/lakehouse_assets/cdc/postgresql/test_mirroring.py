@@ -302,14 +302,6 @@ def test_a_partitioned_table_is_one_table(pg):
         pg.assert_mirrored("t")
 
 
-def test_an_inheriting_table_is_a_table_of_its_own(pg):
-    pg(f"{ORDERS}; CREATE TABLE old_orders () INHERITS (orders); INSERT INTO old_orders VALUES (1, 'old')")
-    pg.sync({"orders": TableSpec()})
-    pg("UPDATE orders SET status = 'x'")  # the child has no key, and would refuse this if it were published
-    pg.sync({"orders": TableSpec()})
-    pg.assert_mirrored("orders", "ONLY orders")
-
-
 def test_two_syncs_at_once_double_nothing(pg):
     pg("CREATE TABLE clicks (n int); INSERT INTO clicks SELECT generate_series(1, 50)")
     pg(ORDERS)
@@ -430,13 +422,12 @@ def test_chunks_are_read_on_spark(pg, spark, monkeypatch):
     pg.assert_mirrored("orders")
 
 
-def test_an_excluded_value_that_cannot_be_read_is_not_shown(pg):
+def test_an_excluded_value_that_its_type_cannot_hold_is_not_shown(pg):
     pg("CREATE TABLE t (id int PRIMARY KEY, born date)")
     tables = {"t": TableSpec(computed={"year": "year(born)"}, exclude_columns="born")}
     pg.sync(tables)
     pg("INSERT INTO t VALUES (1, '0044-03-15 BC')")
 
     for how in ({}, {"reload": "t"}):
-        error = str(pg.attempt(tables, **how)["t"].error)
-        assert "column 'born'" in error
-        assert "03-15" not in error
+        assert "03-15" not in repr(pg.sync(tables, **how))
+        assert pg.rows("t") == [{"id": 1, "year": None}]

@@ -118,14 +118,13 @@ def test_no_table_is_published_in_a_way_that_would_break_its_application(pg):
           CREATE TABLE part PARTITION OF parts FOR VALUES WITH (MODULUS 1, REMAINDER 0);
           ALTER TABLE part REPLICA IDENTITY NOTHING""")
     errors = {name: str(result.error) for name, result in pg.attempt().items()}
-    assert "--primary-key keyless=COLUMN" in errors["keyless"]
+    assert 'ALTER TABLE "public"."keyless" REPLICA IDENTITY FULL' in errors["keyless"]
     assert "SET LOGGED" in errors["fast"]
     assert "virtual column" in errors["virtual"]
     assert "REPLICA IDENTITY" in errors["parts"]
     keyed = {"keyless": TableSpec(primary_key="N")}
     assert 'ALTER TABLE "public"."keyless" REPLICA IDENTITY FULL' in str(pg.attempt(keyed)["keyless"].error)
-    pg("ALTER TABLE deferred REPLICA IDENTITY FULL")
-    assert "deferrable" in str(pg.attempt({"deferred": TableSpec(primary_key="id")})["deferred"].error)
+    assert "deferrable" in errors["deferred"]
     assert pg("SELECT * FROM pg_publication_tables") == pg.slots() == pg.catalog.tables() == []
 
     pg("ALTER TABLE keyless REPLICA IDENTITY FULL")
@@ -157,7 +156,8 @@ def test_the_slot_moves_on_while_the_tables_are_idle(pg):
 
 def test_a_stopped_table_holds_the_log_up_to_a_limit_and_is_then_loaded_again(pg):
     pg(f"{ORDERS}; CREATE TABLE other (id int PRIMARY KEY)")
-    tables = ONE | {"other": TableSpec()}
+    pg("ALTER TABLE orders ALTER v TYPE text USING id")
+    tables = {"orders": TableSpec(columns={"v": "INT"}), "other": TableSpec()}
     pg.sync(tables)
     pg("UPDATE orders SET v = 'NaN' WHERE id = 1")
     pg(f"INSERT INTO other VALUES (1); {NOISE}")
@@ -168,7 +168,7 @@ def test_a_stopped_table_holds_the_log_up_to_a_limit_and_is_then_loaded_again(pg
     assert pg.unacknowledged_bytes() < 10_000
     pg("UPDATE orders SET v = 0")
     assert "max_retained" in pg.sync(tables)["orders"].warnings[0]
-    pg.assert_mirrored("orders")
+    pg.assert_mirrored("orders", "(SELECT id, v::int FROM orders) numbers")
 
 
 def test_a_table_that_cannot_be_read_holds_the_log_up_to_the_limit(pg, tmp_path):

@@ -5,8 +5,9 @@ from collections import Counter
 
 import pytest
 
-from lakehouse_assets.cdc.databases.protocol import Reading, Rows
+from lakehouse_assets.cdc.databases.protocol import Column, Reading, Rows
 from lakehouse_assets.cdc.postgresql import pgoutput
+from lakehouse_assets.cdc.postgresql.positions import Place
 from storage_core import LakehouseError
 from tests.support.seeds import seeds
 
@@ -23,7 +24,10 @@ TYPES = {
 
 
 def decode(messages, oid):
-    events = pgoutput.events(messages, {oid: ("d", "s", "t")}, lambda kind, _: TYPES.get(kind, "STRING"))
+    def column_of(name, kind, _):
+        return Column(name, TYPES.get(kind, "STRING"))
+
+    events = pgoutput.events(messages, {oid: ("d", "s", "t")}, column_of, Place(0))
     decoded = [event.decoder(event.items, Reading()) for event in events if isinstance(event, Rows)]
     for it in decoded:
         it.rows.validate(full=True)

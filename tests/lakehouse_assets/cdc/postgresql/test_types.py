@@ -8,13 +8,18 @@ from decimal import Decimal
 
 import pytest
 
+from lakehouse_assets import cdc
 from lakehouse_assets.cdc import TableSpec
 from lakehouse_assets.cdc.databases.mirror import Mirror
+from lakehouse_assets.cdc.postgresql import catalog, database, pgoutput
+from lakehouse_assets.cdc.unfit import text_column
 from storage_core import variant
 from storage_core.engine import definition
+from tests.support.postgresql import reloaded
 from tests.support.seeds import seeds
 
 ZONED = "TIMESTAMP(6) WITH LOCAL TIME ZONE"
+NUMBER = "DECIMAL(38, 18)"
 # PostgreSQL's type, a literal, our type, our value
 CASES = [
     ("boolean", "'f'", "BOOLEAN", False),
@@ -29,22 +34,25 @@ CASES = [
     ("numeric(38, 10)", f"-{'9' * 28}.{'9' * 10}", "DECIMAL(38, 10)", Decimal(f"-{'9' * 28}.{'9' * 10}")),
     ("numeric(38, 38)", f"0.{'9' * 38}", "DECIMAL(38, 38)", Decimal(f"0.{'9' * 38}")),
     ("numeric(39, 0)", "9" * 39, "STRING", "9" * 39),
-    ("numeric", "1.50", "STRING", "1.50"),
-    ("numeric", "'NaN'", "STRING", "NaN"),
+    ("numeric", "1.50", NUMBER, Decimal("1.5")),
+    ("numeric", f"-{'9' * 20}.{'9' * 18}{'0' * 30}", NUMBER, Decimal(f"-{'9' * 20}.{'9' * 18}")),
+    ("amount[]", "'{10,9.5}'", f"ARRAY<{NUMBER}>", [10, Decimal("9.5")]),
     ("price", "7.9", "DECIMAL(6, 2)", Decimal("7.90")),
     ("money", "1234.5", "STRING", "$1,234.50"),
     ("text", "''", "STRING", ""),
     ("text", r"E'\uFEFFa,\"\"b\"\"\r\n\\.\n\\N 😀'", "STRING", '\ufeffa,""b""\r\n\\.\n\\N 😀'),
     ("text", "'NULL'", "STRING", "NULL"),
-    ("char(3)", "'a'", "STRING", "a  "),
+    ("char(4)", "' a'", "STRING", " a"),
+    ("varchar(3)", "'a '", "STRING", "a "),
+    ("code[]", "'{a,NULL,\" \"}'", "ARRAY<STRING>", ["a", None, ""]),
     ("bytea", r"'\x00ff5c'", "BYTES", b"\x00\xff\\"),
     ("bytea", "''", "BYTES", b""),
     ("date", "'0001-02-03'", "DATE", date(1, 2, 3)),
-    ("date", "'infinity'", "DATE", date.max),
+    ("date", "'9999-12-31'", "DATE", date.max),
     ("timestamp", "'2024-01-01 08:00:00.000001'", "TIMESTAMP(6)", datetime(2024, 1, 1, 8, 0, 0, 1)),
-    ("timestamp(0)", "'-infinity'", "TIMESTAMP(6)", datetime(1, 1, 1)),
+    ("timestamp(0)", "'0001-01-01'", "TIMESTAMP(6)", datetime(1, 1, 1)),
     ("timestamptz", "'2024-01-01 08:00+08'", ZONED, datetime(2024, 1, 1, tzinfo=UTC)),
-    ("timestamptz", "'infinity'", ZONED, datetime.max.replace(tzinfo=UTC)),
+    ("timestamptz", "'9999-12-31 23:59:59.999999Z'", ZONED, datetime.max.replace(tzinfo=UTC)),
     ("time", "'24:00'", "STRING", "24:00:00"),
     ("timetz", "'10:00:00.5+05:30'", "STRING", "10:00:00.5+05:30"),
     ("interval", "'1 month -2 days 3.5 s'", "STRING", "P1M-2DT3.5S"),
@@ -79,13 +87,13 @@ def test_every_type_from_the_load_and_from_the_log(pg):
         cases.append(("numeric(2, 4)", "0.0012", "DECIMAL(4, 4)", Decimal("0.0012")))
     names = [f"c{at}" for at in range(len(cases))]
     pg("CREATE TYPE mood AS ENUM ('ok'); CREATE TYPE pair AS (n int, t text)")
-    pg("CREATE DOMAIN price AS numeric(6, 2)")
+    pg("CREATE DOMAIN price AS numeric(6, 2); CREATE DOMAIN amount AS numeric")
+    pg("CREATE DOMAIN code AS char(3)")
     pg(f"CREATE TABLE t (id int PRIMARY KEY, {', '.join(f'c{at} {it[0]}' for at, it in enumerate(cases))})")
     for first in (1, 3):
         pg(f"INSERT INTO t VALUES ({first}, {', '.join(it[1] for it in cases)})")
         pg(f"INSERT INTO t VALUES ({first + 1})")
-        warnings = pg.sync()["t"].warnings
-        assert len([it for it in warnings if "infinity" in it]) == 3
+        pg.sync()
     fields = definition(pg.catalog.table("ods.t")).fields[1:]
     assert [str(field.type) for field in fields] == [it[2] for it in cases]
     full, empty = {name: it[3] for name, it in zip(names, cases, strict=True)}, dict.fromkeys(names)
@@ -119,41 +127,106 @@ def test_awkward_text_and_floats(pg, seed):
     pg.assert_mirrored("t")
 
 
-@pytest.mark.parametrize(
-    ("kind", "value"),
-    [
-        ("numeric(5, 2)", "NaN"),
-        ("int[]", "{{1,2},{3,4}}"),
-        ("int[]", "[0:1]={1,2}"),
-        ("timestamp", "0044-03-15 00:00:00 BC"),
-        ("date", "12345-01-01"),
-    ],
-)
-def test_a_value_that_its_type_cannot_hold_stops_the_table_until_it_is_declared_text(pg, kind, value):
-    pg(f"CREATE TABLE t (id int PRIMARY KEY, v {kind})")
+UNFIT = [
+    ("numeric(5, 2)", "NaN", "1.5"),
+    ("numeric", "-Infinity", "1.5"),
+    ("numeric", "1" + "0" * 20, "1" + "0" * 19),
+    ("numeric", str(2**128 + 1), "0"),
+    ("numeric", "0.33333333333333333333", "0.333333333333333333"),
+    ("numeric[]", "{1,NaN}", "{1,NULL}"),
+    ("int[]", "{{1,2},{3,4}}", "{}"),
+    ("text[]", "[0:1]={a,b}", '{"{a}"}'),
+    ("date", "12345-01-01", "9999-12-31"),
+    ("date", "infinity", "2024-01-01"),
+    ("date[]", "{2024-01-01,-infinity}", "{2024-01-01}"),
+    ("timestamp", "0044-03-15 00:00:00 BC", "0044-03-15"),
+    ("timestamptz", "10000-01-01 00:00:00+00", "2024-01-01"),
+]
+
+
+@pytest.mark.parametrize("loaded", [True, False], ids=["from the load", "from the log"])
+def test_a_value_that_its_column_cannot_hold_is_null_with_its_text_beside_it(pg, loaded):
+    names = [f"c{at}" for at in range(len(UNFIT))]
+    besides = [text_column(name) for name in names]
+    pg(f"CREATE TABLE t (id int PRIMARY KEY, {', '.join(f'c{at} {it[0]}' for at, it in enumerate(UNFIT))})")
+    if not loaded:
+        pg.sync()
+    for key, part in ((1, 1), (2, 2), (3, 1)):
+        pg(f"INSERT INTO t VALUES ({key}, {', '.join(repr(it[part]) for it in UNFIT)})")
     pg.sync()
-    pg(f"INSERT INTO t VALUES (1, NULL), (2, '{value}')")
-    error = str(pg.attempt()["t"].error)
-    assert error.startswith(f"ods.t: change 2 of {pg.name}.public.t at 0/")
-    assert "columns={'v': 'STRING'}" in error
-    assert "columns={'v': 'STRING'}" in str(pg.attempt(reload="t")["t"].error)
-    assert pg.rows("t") == []
-    pg.sync({"t": TableSpec(columns={"v": "STRING"})}, reload="t")
-    assert pg.rows("t") == [{"id": 1, "v": None}, {"id": 2, "v": value}]
+    (fit,) = pg.source_rows("t WHERE id = 2", ", ".join(names))
+    texts = dict(zip(besides, (it[1] for it in UNFIT), strict=True))
+    unfit, fit = dict.fromkeys(names) | texts, fit | dict.fromkeys(besides)
+    assert pg.rows("t", names + besides) == [unfit, fit, unfit]
+    pg("DELETE FROM t WHERE id = 1; UPDATE t SET id = 1 WHERE id = 2; UPDATE t SET id = 4 WHERE id = 3")
+    pg.sync()
+    assert pg.rows("t", names + besides) == [fit, unfit]
+    assert cdc.reconcile(pg.catalog, pg.url(), "ods", {"t": TableSpec()})["t"].matches
+
+
+def test_the_text_of_a_large_unfit_value_stays_when_an_update_leaves_it_out(pg):
+    pg("""CREATE TABLE t (id int PRIMARY KEY, n int, v int[]); ALTER TABLE t ALTER v SET STORAGE EXTERNAL;
+          INSERT INTO t VALUES (1, 0, array_fill(7, ARRAY[50, 50]))""")
+    pg.sync()
+    pg("UPDATE t SET n = 1")
+    pg.sync()
+    assert pg.rows("t") == pg.source_rows("t", f"id, n, NULL AS v, v::text AS {text_column('v')}")
+
+
+def test_a_column_that_is_declared_text_keeps_every_value(pg):
+    pg("CREATE TABLE t (id int PRIMARY KEY, v numeric); INSERT INTO t VALUES (1, 'NaN'), (2, 1.50)")
+    pg.sync({"t": TableSpec(columns={"v": "STRING"})})
+    assert pg.rows("t") == [{"id": 1, "v": "NaN"}, {"id": 2, "v": "1.50"}]
+
+
+def test_keys_of_numeric_and_char_are_equal_where_the_source_finds_them_so(pg):
+    pg("CREATE TABLE t (n numeric, c char(5), v int, PRIMARY KEY (n, c))")
+    pg("INSERT INTO t SELECT n, 'a', 0 FROM generate_series(1, 12) n")
+    pg.sync(options={"chunk_rows": 5})
+    pg("UPDATE t SET n = n * 1.00, v = 1 WHERE n < 4; DELETE FROM t WHERE n = 10")
+    pg.sync()
+    assert pg.rows("t") == pg.source_rows("t ORDER BY n", "n, c::text, v")
+
+
+def test_a_table_of_release_0_1_keeps_its_text_and_padding_until_a_reload_is_asked_for(pg, monkeypatch):
+    pg("CREATE TABLE t (id char(3) PRIMARY KEY, n numeric, ns numeric[])")
+    pg("INSERT INTO t VALUES ('a', 1.50, '{2}')")
+    with monkeypatch.context() as patch:
+        patch.setattr(catalog, "_PLAIN_NUMERIC", "STRING")
+        patch.setattr(catalog, "_versions", lambda *_: {})
+        for mark in ("NUMBER", "UNPADDED"):
+            patch.setattr(catalog, mark, "")
+        for module in (database, pgoutput):
+            patch.setattr(module, "position_of", lambda lsn, *_: f"{lsn:016X}")
+        pg.sync()
+    for statements, reloads in [
+        ("INSERT INTO t VALUES ('b', 'NaN', '{}')", False),
+        ("ALTER TABLE t RENAME ns TO more; ALTER TABLE t ADD new numeric; UPDATE t SET new = 3", False),
+        ("ALTER TABLE t ADD filled int DEFAULT 1", True),
+        ("DELETE FROM t WHERE id = 'b'", False),
+    ]:
+        pg(statements)
+        assert reloaded(pg.sync()["t"]) == reloads
+        assert pg.rows("t", ["id", "n"]) == pg.source_rows("t", "id, n::text")
+    assert pg.rows("t") == [{"id": "a  ", "n": "1.50", "more": ["2"], "new": 3, "filled": 1}]
+    assert not cdc.poll(pg.catalog, pg.url(), "ods", {"t": TableSpec()})
+    pg.sync(reload="t")
+    assert pg.rows("t") == [{"id": "a", "n": Decimal("1.5"), "more": [2], "new": 3, "filled": 1}]
 
 
 def test_bad_changes_go_to_the_rejects_table_once_despite_a_crash(pg, monkeypatch):
-    pg("CREATE TABLE t (id int PRIMARY KEY, v numeric(5, 2))")
-    pg.sync()
+    pg("CREATE TABLE t (id int PRIMARY KEY, v text)")
+    tables = {"t": TableSpec(columns={"v": "INT"})}
+    pg.sync(tables)
     table = pg.catalog.table("ods.t")
-    pg("INSERT INTO t SELECT n, CASE n % 5 WHEN 3 THEN 'NaN' ELSE 1.5 END FROM generate_series(1, 9) n")
+    pg("INSERT INTO t SELECT n, CASE n % 5 WHEN 3 THEN 'NaN' ELSE '1' END FROM generate_series(1, 9) n")
     pg("INSERT INTO t VALUES (10, 'NaN')")
     with monkeypatch.context() as patch:
         patch.setattr(Mirror, "commit", lambda *_, **__: sys.exit())
         with pytest.raises(SystemExit):
-            pg.sync(rejects="audit.rejects")
+            pg.sync(tables, rejects="audit.rejects")
     pg("INSERT INTO t VALUES (11, 'NaN')")
-    result = pg.sync(rejects="audit.rejects")["t"]
+    result = pg.sync(tables, rejects="audit.rejects")["t"]
     assert (result.rows, result.rejected) == (7, 1)
     assert table.count() == 7
     rejected = pg.catalog.table("audit.rejects").read().to_pylist()
@@ -169,7 +242,8 @@ def test_a_declared_type_converts_without_rounding(pg):
     pg.sync(tables)
     pg.assert_mirrored("t")
     pg("INSERT INTO t VALUES (3, 0.125)")
-    assert "column 'v' is declared DECIMAL(10, 2)" in str(pg.attempt(tables)["t"].error)
+    pg.sync(tables)
+    assert pg.rows("t")[2] == {"id": 3, "v": None, text_column("v"): "0.125"}
 
 
 def test_json_can_be_declared_variant(pg):
