@@ -19,7 +19,9 @@ from lakehouse_assets.cdc.databases.state import State
 from lakehouse_assets.cdc.job import Job
 from lakehouse_assets.cdc.shaping import exclusions
 from lakehouse_assets.cdc.spec import Origin, qualified
+from storage_core.engine import definition
 from storage_core.errors import InvalidInput, LakehouseError, NotFound, suggest
+from storage_core.format.materialized import check_write
 from storage_core.tasks import on_threads
 
 _LOAD_PAUSE = timedelta(hours=1)
@@ -94,6 +96,8 @@ class Session:
         self._check_exclusions(mirror, sources)
         state = mirror.state if mirror.begun else None
         if state is None:
+            if mirror.main:
+                check_write(definition(mirror.main))
             if mirror.has_history:
                 raise InvalidInput(
                     f"the table has rows that did not come from this database. To replace them, "
