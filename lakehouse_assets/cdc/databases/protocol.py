@@ -53,6 +53,18 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     identifies: bool = False
 
 
+class ForeignKey(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A foreign key whose actions the log leaves out. An action is "CASCADE", "SET NULL" or empty."""
+
+    name: str
+    child: Origin
+    columns: tuple[str, ...]
+    parent: Origin
+    referenced: tuple[str, ...]
+    on_delete: str = ""
+    on_update: str = ""
+
+
 class SourceTable(msgspec.Struct, frozen=True, omit_defaults=True):
     """A source table's definition. It is stored with the table's position."""
 
@@ -64,6 +76,7 @@ class SourceTable(msgspec.Struct, frozen=True, omit_defaults=True):
     documents: bool = False  # `columns` are only those that it is sure of, and its rows bring the others
     deferrable: bool = False  # two rows may share the key until their transaction ends
     unenforced: bool = False  # the key is unique in each of the parts of the table, but not across them
+    foreign_keys: tuple[ForeignKey, ...] = ()  # its own, and those of every table whose changes can reach it
 
     @property
     def schema(self) -> pa.Schema:
@@ -138,6 +151,19 @@ class Rows:
     size: int
 
 
+@dataclass(slots=True)
+class Cascaded:
+    """A foreign key may have changed rows of `origin`, directly or through other tables.
+
+    `parents` are the deletes or the updates of the referenced rows that set it off.
+    """
+
+    origin: Origin
+    at: str
+    key: ForeignKey
+    parents: Rows
+
+
 @dataclass(frozen=True)
 class Truncated:
     """The table was emptied."""
@@ -191,7 +217,7 @@ class Boundary:
     position: Position
 
 
-Event = Rows | Truncated | Altered | Stale | Broken | Boundary
+Event = Rows | Cascaded | Truncated | Altered | Stale | Broken | Boundary
 
 
 @dataclass(frozen=True)
@@ -271,6 +297,15 @@ class Database(ABC):
         raise Unsupported(
             f"{qualified(table.origin)} cannot be loaded exactly without a key. Declare its primary_key."
         )
+
+    def snapshot_of(
+        self, table: SourceTable, values: Mapping[str, pa.Array], most: int, reading: Reading
+    ) -> tuple[pa.Table, Position]:
+        """Like `snapshot`, at `most` so many rows in which any of some columns has one of its `values`.
+
+        Only a database that gives `foreign_keys` is asked.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def log(self, tables: Sequence[SourceTable], start: Position) -> Generator[Event, None, None]:

@@ -7,11 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 
+import msgspec
+
+from lakehouse_assets.cdc.databases.cascades import Cascades
 from lakehouse_assets.cdc.databases.compacting import Compactor
 from lakehouse_assets.cdc.databases.intake import Intake, Tap
 from lakehouse_assets.cdc.databases.mirror import Mirror, MustReload
 from lakehouse_assets.cdc.databases.protocol import (
     Boundary,
+    Cascaded,
     Database,
     Event,
     Position,
@@ -45,6 +49,7 @@ class Stream:
         for intake in self.intakes.values():
             for tap in intake.taps:
                 self._taps.setdefault(tap.feed.table.origin, []).append(tap)
+        self._cascades = Cascades(database, self._taps, self._try)
         self.position: Position = self.lowest() or ""
         self._log: Generator[Event, None, None] | None = None
         self._ahead: deque[Event | LakehouseError] = deque()  # read from the log, and not yet taken
@@ -58,17 +63,10 @@ class Stream:
     def read(self, *, end: Position | None = None, seconds: float | None = None) -> None:
         """Take changes up to the first transaction's end that is past a full batch, `end` or `seconds`."""
         if (lowest := self.lowest() or "") > self.position:  # those that were behind have failed
-            if self._log is not None:
-                self._log.close()
-            self._log, self.position = None, lowest
-            self._ahead.clear()
+            self._close_log()
+            self.position = lowest
         if self._log is None:
-            latest = [
-                max((tap.feed for tap in taps), key=lambda f: f.position)
-                for taps in self._taps.values()
-                if taps
-            ]
-            self._log = self._database.log([feed.table for feed in latest], self.position)
+            self._log = self._database.log([_latest(it) for it in self._taps.values() if it], self.position)
         deadline = None if seconds is None else time.monotonic() + seconds
         taken, checked, tables = 0, 0, len(self.intakes)
         for event in chain(self._taken_ahead(), self._log):
@@ -91,6 +89,8 @@ class Stream:
                     if isinstance(event, Rows):
                         taken += event.size
                         tap.intake.take(tap, event)
+                    elif isinstance(event, Cascaded):
+                        taken += self._cascades.take(event)
                     elif isinstance(event, Stale) and event.dropped and not self._exists(event.origin):
                         self._lose(tap)
                     else:
@@ -105,10 +105,13 @@ class Stream:
         """Take definitions that held at the place which the log has reached. None is a table that is gone."""
         for origin, table in now.items():
             for tap in self._taps.get(origin, ()):
-                if table is not None:
-                    self._try(tap.intake, partial(tap.intake.catch_up, tap, table))
-                else:
+                if table is None:
                     self._try(tap.intake, partial(self._lose, tap))
+                    continue
+                if (known := tap.feed.table.foreign_keys) != table.foreign_keys:
+                    self._cascades.catch_up(known, table.foreign_keys)
+                    self._close_log()  # it must watch other tables
+                self._try(tap.intake, partial(tap.intake.catch_up, tap, table))
 
     def commit(self, *, idle: bool, reading_to: Position | None = None) -> None:
         """Commit the tables that have changes, and with `idle` the positions of the others.
@@ -127,6 +130,7 @@ class Stream:
                 return error
             return None
 
+        self._cascades.settle(self._read_to)
         if reading_to is not None:  # decoding may ask the source, which is for one thread at a time
             self._decode()
         busy = [it for it in self.intakes.values() if idle or it.dirty or not it.mirror.settled]
@@ -147,8 +151,19 @@ class Stream:
         for mirror, intake in self.intakes.items():
             mirror.stale |= intake.dirty
             intake.discard()
+        self._close_log()
+
+    def _read_to(self, end: Position) -> Position:
+        """Read on to `end`, unless a batch is full first."""
+        if self.position < end:
+            self.read(end=end)
+        return self.position
+
+    def _close_log(self) -> None:
         if self._log is not None:
             self._log.close()
+        self._log = None
+        self._ahead.clear()
 
     def _read_ahead(self, end: Position, is_done: Callable[[], bool]) -> None:
         """Keep the log's next events. An error is kept in its turn, behind those that came before it."""
@@ -158,7 +173,8 @@ class Stream:
         try:
             for event in self._log:
                 self._ahead.append(event)
-                size += _EVENT_BYTES + (event.size if isinstance(event, Rows) else 0)
+                rows = event.parents if isinstance(event, Cascaded) else event
+                size += _EVENT_BYTES + (rows.size if isinstance(rows, Rows) else 0)
                 if (
                     size >= self._batch_bytes
                     or is_done()
@@ -211,3 +227,10 @@ class Stream:
             self._taps[origin] = [other for other in self._taps[origin] if other is not tap]
         intake.discard()
         intake.mirror.fail(error)
+
+
+def _latest(taps: Sequence[Tap]) -> SourceTable:
+    """The newest of a source table's known definitions, with the foreign keys of them all."""
+    keys = dict.fromkeys(key for tap in taps for key in tap.feed.table.foreign_keys)
+    latest = max((tap.feed for tap in taps), key=lambda feed: feed.position)
+    return msgspec.structs.replace(latest.table, foreign_keys=tuple(keys))

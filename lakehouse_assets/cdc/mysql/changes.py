@@ -17,7 +17,9 @@ from lakehouse_assets.cdc.mysql.binlog import Binlog, RawEvent
 from lakehouse_assets.cdc.mysql.charsets import Charsets
 from lakehouse_assets.cdc.mysql.connection import Connection, Control
 from lakehouse_assets.cdc.mysql.cursor import Cursor, decoding
+from lakehouse_assets.cdc.mysql.foreign_keys import Ancestry
 from lakehouse_assets.cdc.mysql.gtids import spelled
+from lakehouse_assets.cdc.mysql.preflight import logs_cascades
 from lakehouse_assets.cdc.mysql.rows import RowDecoder
 from lakehouse_assets.cdc.mysql.statements import Definitions, Statement
 from lakehouse_assets.cdc.mysql.table_map import logged_columns, table_name
@@ -26,6 +28,7 @@ from lakehouse_assets.cdc.spec import Origin, qualified
 from storage_core.errors import LakehouseError, Unavailable, Unsupported
 
 _MAX_LAYOUTS = 50_000
+_NO_FOREIGN_KEY_CHECKS = 2  # among the flags of a row event
 _Layout = tuple[Origin, RowDecoder | str | LakehouseError] | None  # text is a reason to load the table again
 
 
@@ -33,17 +36,21 @@ class Changes:
     """One reading of some tables' changes."""
 
     def __init__(self, control: Control, tables: Sequence[SourceTable], start: Position) -> None:
-        self._control, self._latest = control, start
+        self._control, self.latest = control, start
         self._server, fold = control.query("SELECT @@server_uuid, @@lower_case_table_names")[0]
-        self._definitions = Definitions(tables, fold=bool(fold))
+        self._mirrored = {table.origin for table in tables}
+        self._ancestry = Ancestry(tables, logged=logs_cascades(control))
+        self._definitions = Definitions(tables, self._ancestry, fold=bool(fold))
         self._charsets = Charsets(control)
         self._layouts: dict[bytes, _Layout] = {}
+        self.verified: Position | None = None  # the latest position whose offsets are of this server's log
         self.reached = ("", 0)  # the file and offset of the latest boundary
 
     def events(self) -> Generator[Event, None, None]:
         """The events, for ever."""
-        place = positions.check(self._control, self._latest)
-        self._latest, witness = max(self._latest, str(place)), place.witness
+        place = positions.check(self._control, self.latest)
+        self.latest, witness = max(self.latest, str(place)), place.witness
+        self.verified = self.latest if witness.end else None
         with (
             Connection(self._control.settings, timeout=60) as connection,
             closing(Transactions(self._control, place.gtids)) as transactions,
@@ -54,7 +61,7 @@ class Changes:
                 with decoding(lambda: f"The event that ends at {log.file}:{log.offset}"):
                     yield from self._translated(log, transactions, events)
             except Unavailable:
-                positions.check(self._control, self._latest)
+                positions.check(self._control, self.latest)
                 raise
 
     def _translated(
@@ -66,13 +73,13 @@ class Changes:
             if kind == END:
                 if count != transactions.count:
                     count, (writer, number, micros, _) = transactions.count, transactions.head
-                    self._latest = (  # as `Place` spells it, which takes several times as long
+                    self.latest = self.verified = (  # as `Place` spells it, which takes several times as long
                         f"{count:020d} {transactions.gtids} {positions.SEEN} {spelled(writer, number)} "
                         f"{micros} {self._server} {transactions.start} {log.offset} {log.file}"
                     )
                     mapped.clear()
                 self.reached = (log.file, log.offset)
-                yield Boundary(self._latest)
+                yield Boundary(self.latest)
                 continue
             if kind == binlog.TABLE_MAP:
                 description = body[8:]
@@ -84,11 +91,15 @@ class Changes:
             elif kind == binlog.QUERY and query_text(body).startswith(b"ROLLBACK"):
                 # Rows that were undone stay in the log only if the session also logged statements.
                 reason = "a session with binlog_format other than ROW logged changes that it rolled back"
-                yield from (Stale(layout[0], at, reason) for layout in mapped.values() if layout)
+                yield from self._definitions.stale((it[0] for it in mapped.values() if it), at, reason)
             elif kind not in binlog.ROWS:
                 yield from self._definitions.effects(self._statement(kind, body), at)
             elif layout := mapped[body[:6]]:
-                yield _rows(*layout, at, transactions.head.micros // 1000, kind, body)
+                event = _rows(*layout, at, transactions.head.micros // 1000, kind, body)
+                if event.origin in self._mirrored:
+                    yield event
+                if event.origin in self._ancestry.descendants and not body[6] & _NO_FOREIGN_KEY_CHECKS:
+                    yield from self._ancestry.cascades(event, kind)
 
     def _layout(self, description: bytes) -> _Layout:
         if description in self._layouts:
@@ -127,7 +138,7 @@ class Changes:
 
 def _rows(
     origin: Origin, decoder: RowDecoder | str | LakehouseError, at: str, time_ms: int, kind: int, body: bytes
-) -> Event:
+) -> Rows | Stale | Broken:
     if isinstance(decoder, str):
         return Stale(origin, at, decoder)
     if isinstance(decoder, LakehouseError):

@@ -17,7 +17,7 @@ _MODES = ("DISABLED", "PREFERRED", "REQUIRED", "VERIFY_CA", "VERIFY_IDENTITY")
 _OPTIONS = ("ssl-mode", "ssl-ca", "ssl-cert", "ssl-key", "ssl-key-password", "connect-timeout")
 _FULL_PACKET = 0xFFFFFF
 _DENIED = {1044, 1045, 1130, 1142, 1143, 1227, 1251, 1820, 1862, 3118, 3159}
-_MISSING = {1049, 1146}
+_MISSING = {1049, 1054, 1146}
 # Server-wide defaults must not decide which rows we get, or how their values are written.
 _SESSION = """SET SESSION time_zone = '+00:00', sql_mode = 'ALLOW_INVALID_DATES',
     sql_select_limit = 18446744073709551615, sql_big_selects = 1, net_write_timeout = 3600

@@ -1,10 +1,10 @@
 """MySQL, as the sync sees a database."""
 
 import threading
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from lakehouse_assets.cdc.address import Address
@@ -19,13 +19,16 @@ from lakehouse_assets.cdc.databases.protocol import (
     SourceTable,
     Wanted,
 )
+from lakehouse_assets.cdc.databases.suspects import trimmed
 from lakehouse_assets.cdc.mysql import definitions, positions, preflight, ranges
 from lakehouse_assets.cdc.mysql.changes import Changes
 from lakehouse_assets.cdc.mysql.connection import Connection, Control, Settings
 from lakehouse_assets.cdc.mysql.selecting import select
+from lakehouse_assets.cdc.mysql.tokens import quoted
 from lakehouse_assets.cdc.results import Finding
 from lakehouse_assets.cdc.spec import Origin, qualified
-from storage_core.errors import Unavailable, Unsupported
+from storage_core.errors import InvalidInput, Unavailable, Unsupported
+from storage_core.merge.ordering import find_keys
 
 _KEYS_AT_ONCE = 1000
 _SNAPSHOT_TRIES = 200
@@ -38,6 +41,10 @@ class MySQL(Database):
     def __init__(self, address: Address) -> None:
         self._settings = Settings(address)
         self._control = Control(self._settings)
+        self._changes: Changes | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MySQL, (self._settings.address,)
 
     def identity(self) -> str:
         """The same for all, so that a sync survives a failover. A position's GTIDs name its servers."""
@@ -65,7 +72,8 @@ class MySQL(Database):
         return positions.current(self._control)
 
     def bookmark(self) -> Position:
-        return positions.witnessed(self._control, self.position(), positions.READ)
+        near = self._changes.verified if self._changes else None
+        return positions.witnessed(self._control, self.position(), positions.READ, near)
 
     def begin_load(self, wanted: Sequence[Wanted]) -> Position:
         return positions.witnessed(self._control, self.position(), positions.SEEN)
@@ -82,23 +90,30 @@ class MySQL(Database):
         return ranges.chunks(self._control, table, rows)
 
     def read(self, table: SourceTable, chunk: str, reading: Reading) -> Iterator[pa.Table]:
-        with Connection(self._settings) as connection:
+        with self._caught_up() as connection:
             yield from select(connection, table, ranges.in_range(chunk), reading)
 
     def fetch(self, table: SourceTable, keys: pa.Table, reading: Reading) -> pa.Table:
+        keys, found = keys.group_by(keys.column_names).aggregate([]), []
+        with self._caught_up() as connection:
+            for at in range(0, len(keys) or 1, _KEYS_AT_ONCE):
+                some = keys.slice(at, _KEYS_AT_ONCE)
+                for rows in select(connection, table, ranges.among(table, some), reading):
+                    # To the server 'a' may be 'A', but to a table it is another key.
+                    theirs = rows.select(some.column_names)
+                    asked = list(map(trimmed, some.cast(theirs.schema).columns))
+                    found.append(rows.filter(find_keys(list(map(trimmed, theirs.columns)), asked) >= 0))
+        return pa.concat_tables(found, promote_options="default")
+
+    @contextmanager
+    def _caught_up(self) -> Iterator[Connection]:
+        """A connection that sees all that the log has given. The server sends a commit before it shows it."""
         with Connection(self._settings) as connection:
-            conditions = (
-                ranges.among(table, keys.slice(at, _KEYS_AT_ONCE))
-                for at in range(0, len(keys) or 1, _KEYS_AT_ONCE)
-            )
-            rows = pa.concat_tables(
-                batch for it in conditions for batch in select(connection, table, it, reading)
-            )
-        # To the server 'a' may be 'A', but to a table it is another key.
-        names = keys.column_names
-        found = rows.select(names).append_column("\0row", pa.array(np.arange(len(rows))))
-        exact = found.join(keys.cast(rows.select(names).schema), names, join_type="left semi")
-        return rows.take(exact.group_by(names).aggregate([("\0row", "min")])["\0row_min"])
+            if self._changes:
+                given = str(positions.place_of(self._changes.latest).gtids)
+                if connection.query("SELECT WAIT_FOR_EXECUTED_GTID_SET(%s, 30)", given)[0][0]:
+                    raise Unavailable(f"{self._settings.address} has logged commits that it does not finish.")
+            yield connection
 
     def snapshot(self, table: SourceTable, reading: Reading) -> Generator[pa.Table, None, Position]:
         """MySQL does not say at which position a snapshot is, except under a lock.
@@ -116,14 +131,28 @@ class MySQL(Database):
                 raise Unsupported(
                     f"{qualified(table.origin)} has no snapshots, not being InnoDB. Declare its primary_key."
                 )
-            position = self._open_snapshot(connection, table)
+            opened = self._open_snapshot(connection, table)
+            with closing(Control(self._settings)) as control:
+                position = positions.witnessed(control, opened, positions.SEEN)
             yield from select(connection, table, "TRUE", reading)
             return position
 
-    def _open_snapshot(self, connection: Connection, table: SourceTable) -> Position:
+    def snapshot_of(
+        self, table: SourceTable, values: Mapping[str, pa.Array], most: int, reading: Reading
+    ) -> tuple[pa.Table, Position]:
+        conditions = [ranges.among(table, pa.table({name: own})) for name, own in values.items()]
+        conditions += [f"{quoted(name)} IS NULL" for name, own in values.items() if own.null_count]
+        with Connection(self._settings) as connection:
+            position = self._open_snapshot(connection, table, self.bookmark())
+            batches = select(connection, table, f"{' OR '.join(conditions)} LIMIT {most:d}", reading)
+            return pa.concat_tables(batches, promote_options="default"), position
+
+    def _open_snapshot(
+        self, connection: Connection, table: SourceTable, near: Position | None = None
+    ) -> Position:
         release, changed = preflight.version(connection), ""
         with _OPENING, closing(Control(self._settings)) as control:
-            changes = Changes(control, [table], positions.current(connection))
+            changes = Changes(control, [table], near or positions.current(connection))
             with closing(changes.events()) as events:
                 for _ in range(_SNAPSHOT_TRIES):
                     position = positions.current(connection)
@@ -133,15 +162,16 @@ class MySQL(Database):
                         if not isinstance(event := next(events), Boundary):
                             changed = event.at
                     if changed <= position:
-                        return positions.witnessed(control, position, positions.SEEN)
+                        return position
                     connection.query("ROLLBACK")
-        raise Unavailable(
+        raise Unsupported(
             f"{qualified(table.origin)} is written without a pause, so it cannot be loaded exactly. "
             "Declare its primary_key, or sync at a quieter time."
         )
 
     def log(self, tables: Sequence[SourceTable], start: Position) -> Generator[Event, None, None]:
-        return Changes(self._control, tables, start).events()
+        self._changes = Changes(self._control, tables, start)
+        return self._changes.events()
 
     def compare(self, known: SourceTable, columns: tuple[Column, ...]) -> Difference:
         """The log announces every drop, so a column that is simply gone was changed with sql_log_bin off."""
@@ -154,9 +184,12 @@ class MySQL(Database):
         return difference
 
     def catch_up(self, known: SourceTable, now: SourceTable) -> Difference:
+        if finding := preflight.hidden_parent(self._control, now):
+            raise InvalidInput(str(finding))
         if known.key != now.key:
             return Difference(now, stale="its key changed")
         return Difference(now, stale=self.compare(known, now.columns).stale)
 
     def close(self) -> None:
+        self._changes = None
         self._control.close()

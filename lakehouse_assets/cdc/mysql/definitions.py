@@ -5,6 +5,8 @@ from collections import defaultdict
 from lakehouse_assets.cdc.databases import protocol
 from lakehouse_assets.cdc.mysql.columns import column_of
 from lakehouse_assets.cdc.mysql.connection import Control
+from lakehouse_assets.cdc.mysql.foreign_keys import with_foreign_keys
+from lakehouse_assets.cdc.mysql.preflight import logs_cascades
 from lakehouse_assets.cdc.spec import Origin
 
 SYSTEM = ("information_schema", "mysql", "mysql_innodb_cluster_metadata", "performance_schema", "sys")
@@ -37,7 +39,7 @@ def tables(control: Control, database: str) -> list[protocol.SourceTable]:
         else:
             detail[schema, "", table]["unknown"] = f"{name} {kind}"
     keys = key_parts(control, database)
-    return [
+    found = [
         protocol.SourceTable(
             origin,
             tuple(columns[origin]),
@@ -47,6 +49,7 @@ def tables(control: Control, database: str) -> list[protocol.SourceTable]:
         for schema, table in sorted(stored)
         if columns[origin := (schema, "", table)]
     ]
+    return found if logs_cascades(control) else with_foreign_keys(control, found)
 
 
 def key_parts(control: Control, database: str, table: str = "") -> dict[Origin, list[tuple[str, bool]]]:

@@ -81,11 +81,19 @@ def completed(columns: Sequence[Logged], data: bytes) -> bytes:
     return b"".join(images)
 
 
-def _image(columns: Sequence[Logged], cursor: Cursor) -> list[bytes]:
-    """The bits that mark nulls, and then each column's bytes."""
+def differ(columns: Sequence[Logged], data: bytes, chosen: Sequence[int]) -> bool:
+    """Whether any of some updates changes a chosen column. Few rows are too few for Arrow to be of use."""
+    count = max(chosen) + 1
+    images = (_image(columns, Cursor(data, start), count) for start in row_starts(columns, data).tolist())
+    pairs = zip(images, images, strict=True)
+    return any(before[at + 1] != after[at + 1] for before, after in pairs for at in chosen)
+
+
+def _image(columns: Sequence[Logged], cursor: Cursor, count: int | None = None) -> list[bytes]:
+    """The bits that mark nulls, and then the bytes of each of the first `count` columns."""
     pieces = [cursor.take((len(columns) + 7) // 8)]
     nulls = int.from_bytes(pieces[0], "little")
-    for at, logged in enumerate(columns):
+    for at, logged in enumerate(columns[:count]):
         if nulls >> at & 1:
             pieces.append(b"")
         else:

@@ -22,6 +22,7 @@ from storage_core.errors import Corrupt, LakehouseError
 # place that a table has reached. Positions without any of these are from before witnesses, and sort first.
 NOW, READ, SEEN = "now", "read", "seen"
 _NONE = "-"
+_NEAR_BYTES = 16 << 20  # of log that we read in about the time in which a server searches a file
 
 
 class Witness(NamedTuple):
@@ -70,10 +71,10 @@ def current(session: Control | Connection) -> Position:
     return str(Place(Gtids(session.query("SELECT @@GLOBAL.gtid_executed")[0][0]), NOW))
 
 
-def witnessed(control: Control, position: Position, mark: str) -> Position:
-    """A position that the server has just given, with its witness."""
+def witnessed(control: Control, position: Position, mark: str, near: Position | None = None) -> Position:
+    """A position that the server has just given, with its witness. A reading has reached `near`."""
     gtids = place_of(position).gtids
-    return str(Place(gtids, mark, _last(control, gtids)))
+    return str(Place(gtids, mark, (near and _after(control, gtids, place_of(near))) or _last(control, gtids)))
 
 
 def check(control: Control, position: Position) -> Place:
@@ -169,12 +170,24 @@ def _last(control: Control, gtids: Gtids) -> Witness:
     return oldest
 
 
-def _find(control: Control, gtids: Gtids, wanted: Gtids, server: str) -> Witness:
+def _after(control: Control, gtids: Gtids, near: Place) -> Witness | None:
+    """The same, if the log ends a little after a known place."""
+    (file, size, *_), known = control.query("SHOW BINARY LOGS")[-1], near.witness
+    if not (known.end and known.file == file and size < min(known.end + _NEAR_BYTES, 2**32)):
+        return None
+    wanted = gtids.lasts(beyond=near.gtids)
+    return _find(control, gtids, wanted, known.server, known) if wanted.count() else known
+
+
+def _find(
+    control: Control, gtids: Gtids, wanted: Gtids, server: str, known: Witness | None = None
+) -> Witness:
     """The last in the log of some of `gtids`, no two of which have the same writer."""
     left = set(str(wanted).split(","))
     with Connection(control.settings, timeout=60) as connection:
         log = Binlog(connection, waits=False)
-        witnesses = _witnesses(log, log.after(gtids.without(wanted)), server)
+        events = log.at(known.file, known.end) if known else log.after(gtids.without(wanted))
+        witnesses = _witnesses(log, events, server)
         while True:
             left.discard((witness := next(witnesses)).gtid)
             if not left:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from lakehouse_assets.cdc.databases.protocol import Wanted
+from lakehouse_assets.cdc.databases.protocol import SourceTable, Wanted
 from lakehouse_assets.cdc.mysql.connection import Connection, Control, Denied
 from lakehouse_assets.cdc.mysql.tokens import quoted
 from lakehouse_assets.cdc.results import Finding
@@ -130,7 +130,6 @@ def check_tables(control: Control, wanted: Sequence[Wanted]) -> Iterator[tuple[O
     """Findings that concern one table."""
     release = version(control)
     taken, ignored = (set(filter(None, names.split(","))) for names in log_status(control, release)[2:4])
-    cascades = _cascades(control, release)
     for table, _ in wanted:
         origin, name = table.origin, qualified(table.origin)
         if origin[0] not in taken if taken else origin[0] in ignored:
@@ -146,24 +145,24 @@ def check_tables(control: Control, wanted: Sequence[Wanted]) -> Iterator[tuple[O
             if not _allowed(control, f"SELECT * FROM {quoted(*origin)} LIMIT 0"):
                 fix = f"GRANT SELECT ON {quoted(*origin)} TO {_account(control)};"
                 yield origin, Finding(problem=f"The user may not read all of {name}.", fix=fix, fatal=True)
-        if origin in cascades:
-            yield (
-                origin,
-                Finding(
-                    problem=f"The foreign key {cascades[origin]} changes rows of {name} by cascade, "
-                    "which this server does not log. Those changes will be missed.",
-                    fix="Reconcile the table with repair on a schedule, or upgrade to MySQL 9.6.",
-                    fatal=False,
-                ),
-            )
+        if finding := hidden_parent(control, table):
+            yield origin, finding
 
 
-def _cascades(control: Control, release: tuple[int, ...]) -> dict[Origin, str]:
-    if release >= (9, 6) and _settings(control).get("innodb_native_foreign_keys") != "ON":
-        return {}
-    rows = control.query(
-        "SELECT constraint_schema, table_name, constraint_name "
-        "FROM information_schema.referential_constraints "
-        "WHERE delete_rule IN ('CASCADE', 'SET NULL') OR update_rule IN ('CASCADE', 'SET NULL')"
+def hidden_parent(control: Control, table: SourceTable) -> Finding | None:
+    """The finding for a table whose cascades cannot be followed to where they begin."""
+    if not (parent := table.detail.get("hidden")):
+        return None
+    return Finding(
+        problem=f"A foreign key cascades from {parent} into {qualified(table.origin)}, which this server "
+        "does not log, and the user may not see that table's own foreign keys.",
+        fix=f"GRANT REFERENCES ON {parent} TO {_account(control)};",
+        fatal=True,
     )
-    return {(schema, "", table): name for schema, table, name in rows}
+
+
+def logs_cascades(control: Control) -> bool:
+    """Whether the log has the rows that foreign keys change. A replica's source may be an older release."""
+    if version(control) < (9, 6) or _settings(control).get("innodb_native_foreign_keys") == "ON":
+        return False
+    return not (_allowed(control, "SHOW REPLICA STATUS") and control.query("SHOW REPLICA STATUS"))

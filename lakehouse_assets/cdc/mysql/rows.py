@@ -13,7 +13,7 @@ from lakehouse_assets.cdc.mysql.cells import Cells
 from lakehouse_assets.cdc.mysql.charsets import Charsets, utf8
 from lakehouse_assets.cdc.mysql.cursor import decoding
 from lakehouse_assets.cdc.mysql.dates import date_values
-from lakehouse_assets.cdc.mysql.images import column_cells, completed, row_starts
+from lakehouse_assets.cdc.mysql.images import column_cells, completed, differ, row_starts
 from lakehouse_assets.cdc.mysql.table_map import Logged
 from lakehouse_assets.cdc.mysql.values import date_parts, values
 from storage_core.format.schema import DELETE, INSERT, UPDATE_AFTER, UPDATE_BEFORE
@@ -42,6 +42,11 @@ class RowDecoder:
             if int.from_bytes(body[at : (at := at + size)], "little") & self._all != self._all:
                 return None
         return completed(self._logged, body[at:]) if kind == binlog.PARTIAL_UPDATE else body[at:]
+
+    def changes(self, images: bytes, names: Sequence[str]) -> bool:
+        """Whether any of an event's updates changes one of these columns."""
+        chosen = [at for at, column in enumerate(self.columns) if column.name in names]
+        return len(chosen) < len(names) or differ(self._logged, images, chosen)
 
     def __call__(self, items: Sequence[tuple[int, bytes]], reading: Reading, /) -> Decoded:
         """The rows."""

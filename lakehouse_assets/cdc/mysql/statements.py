@@ -3,12 +3,13 @@
 Whatever is not known to leave the rows alone makes a table stale, which costs a load but is never wrong.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from lakehouse_assets.cdc.databases.protocol import Altered, SourceTable, Stale, Truncated
 from lakehouse_assets.cdc.mysql.columns import Column, column_of, columns_of
+from lakehouse_assets.cdc.mysql.foreign_keys import Ancestry
 from lakehouse_assets.cdc.mysql.tokens import STRICT, Token, split, tokens
 from lakehouse_assets.cdc.spec import Origin
 
@@ -58,18 +59,28 @@ class Definitions:
     values of all those definitions errs on the safe side wherever it starts.
     """
 
-    def __init__(self, tables: Sequence[SourceTable], *, fold: bool) -> None:
-        self._fold = str.lower if fold else str
-        self._origins = {(self._fold(it.origin[0]), self._fold(it.origin[2])): it.origin for it in tables}
+    def __init__(self, tables: Sequence[SourceTable], ancestry: Ancestry, *, fold: bool) -> None:
+        self._fold, self._ancestry = str.lower if fold else str, ancestry
         self._columns = {it.origin: {c.name.lower(): {c} for c in columns_of(it)} for it in tables}
+        watched = (*ancestry.descendants, *self._columns)
+        self._origins = {(self._fold(it[0]), self._fold(it[2])): it for it in watched}
 
     def origin(self, database: str, table: str) -> Origin | None:
-        """The mirrored table of this name."""
+        """The table of this name, if it is mirrored or its changes cascade into one that is."""
         return self._origins.get((self._fold(database), self._fold(table)))
 
     def all_stale(self, at: str, reason: str) -> list[Stale]:
-        """Every table, as stale."""
+        """Every mirrored table, as stale."""
         return [Stale(origin, at, reason) for origin in self._columns]
+
+    def stale(
+        self, origins: Iterable[Origin | None], at: str, reason: str, *, dropped: bool = False
+    ) -> list[Stale]:
+        """Those of some tables that are mirrored, and then the others that they cascade into."""
+        found = {it: Stale(it, at, reason, dropped) for it in origins if it}
+        for stale in [it for origin in found for it in self._ancestry.stale(origin, at, reason)]:
+            found.setdefault(stale.origin, stale)
+        return [it for it in found.values() if it.origin in self._columns]
 
     def effects(self, statement: Statement, at: str) -> Iterator[Effect]:
         """What the statement did."""
@@ -77,17 +88,20 @@ class Definitions:
         words = [token.word for token in parts]
 
         def stale(sequence: Sequence[Token], reason: str, *, only_first: bool = False) -> list[Stale]:
-            named = self._named(sequence, statement.database)
-            return [Stale(it, at, reason) for it in dict.fromkeys(named[:1] if only_first else named) if it]
+            return self.stale(
+                self._named(sequence, statement.database)[: 1 if only_first else None], at, reason
+            )
 
         match words:
             case ["TRUNCATE", *_]:
-                yield from (Truncated(it, at) for it in self._named(parts[1:], statement.database) if it)
+                named = self._named(parts[1:], statement.database)
+                yield from (Truncated(it, at) for it in named if it and it in self._columns)
             case ["DROP", "TABLE" | "TABLES", *_]:
-                yield from (replace(it, dropped=True) for it in stale(parts[2:], "it was dropped"))
+                named = self._named(parts[2:], statement.database)
+                yield from self.stale(named, at, "it was dropped", dropped=True)
             case ["DROP", "DATABASE" | "SCHEMA", *_]:
-                dropped = (replace(it, dropped=True) for it in self.all_stale(at, "its database was dropped"))
-                yield from (it for it in dropped if self._fold(it.origin[0]) == self._fold(parts[-1].text))
+                inside = (it for key, it in self._origins.items() if key[0] == self._fold(parts[-1].text))
+                yield from self.stale(inside, at, "its database was dropped", dropped=True)
             case ["RENAME", "TABLE" | "TABLES", *_]:
                 yield from stale(
                     [it for it in parts[2:] if it.word != "TO"], "a table of its name was renamed"
@@ -95,6 +109,8 @@ class Definitions:
             case ["ALTER", "TABLE", *_]:
                 clauses = split(parts[5 if words[3:4] == ["."] else 3 :])
                 if origin := self._named(parts[2:], statement.database)[0]:
+                    yield from self._ancestry.altered(origin, clauses, at)
+                if origin and origin in self._columns:
                     yield from self._altered(origin, clauses, at, strict=bool(statement.mode & STRICT))
                 for first, *rest in clauses:
                     if first.word == "EXCHANGE":

@@ -61,21 +61,6 @@ def test_each_finding_names_its_fix(any_shop, breaking, named, fatal):
     assert findings(any_shop.url) == []
 
 
-def test_cascades_are_warned_of_exactly_where_the_log_lacks_them(any_shop):
-    any_shop(
-        """CREATE TABLE parent (id INT PRIMARY KEY); INSERT INTO parent VALUES (1);
-        CREATE TABLE t (id INT PRIMARY KEY, FOREIGN KEY (id) REFERENCES parent (id) ON DELETE CASCADE);
-        INSERT INTO t VALUES (1)"""
-    )
-    watcher = Watcher(any_shop.url)
-    del watcher.tables[0]
-    any_shop("DELETE FROM parent")
-    warned = ["cascade" in finding.problem and not finding.fatal for finding in findings(any_shop.url)]
-    assert (watcher.changes(), warned) == (
-        ([], [True]) if any_shop.server.version < (9, 6) else ([("-D", 1)], [])
-    )
-
-
 def test_keys_are_found_as_innodb_finds_them(shop):
     shop(
         """CREATE TABLE a (x INT, y INT, z INT NOT NULL UNIQUE, PRIMARY KEY (y, x));

@@ -124,15 +124,12 @@ def test_changes_that_the_log_lacks_are_loaded(catalog, shop, statements):
     assert_mirrored(catalog, shop)
 
 
-def test_an_incompatible_type_stops_one_table_until_it_is_reloaded(catalog, shop):
+def test_a_column_of_another_type_is_replaced(catalog, shop):
     shop("CREATE TABLE t (id INT PRIMARY KEY, v INT); CREATE TABLE u LIKE t; INSERT INTO t VALUES (1, 1)")
     sync(catalog, shop.url, "t", "u")
     shop("ALTER TABLE t MODIFY v TEXT; INSERT INTO u VALUES (1, 1)")
-    results = cdc.sync(catalog, shop.url, "ods", {"t": TableSpec(), "u": TableSpec()})
-    assert "reload" in str(results["t"].error)
-    assert rows(catalog) == rows(catalog, "u") == [(1, 1)]
-    sync(catalog, shop.url, "t", "u", reload=["t"])
-    assert rows(catalog) == [(1, "1")]
+    sync(catalog, shop.url, "t", "u")
+    assert (rows(catalog), rows(catalog, "u")) == ([(1, "1")], [(1, 1)])
 
 
 def test_two_syncs_that_rename_a_column_at_once(catalog, shop, monkeypatch):
@@ -212,16 +209,11 @@ def test_a_following_sync_outlives_its_connections_and_finds_new_tables(catalog,
         until("t", [(2,), (3,)])
 
 
-def test_reconciliation_repairs_what_a_cascade_hid(catalog, shop8):
-    shop8(
-        """CREATE TABLE parent (id INT PRIMARY KEY); INSERT INTO parent VALUES (1), (2);
-        CREATE TABLE t (code VARCHAR(5) PRIMARY KEY, parent INT, j JSON, f FLOAT,
-            FOREIGN KEY (parent) REFERENCES parent (id) ON DELETE CASCADE ON UPDATE CASCADE)"""
-    )
-    assert "cascade" in sync(catalog, shop8.url)["t"].warnings[0]
-    shop8("INSERT INTO parent VALUES (3); INSERT INTO t VALUES ('a', 1, 'null', 1), ('b', 2, NULL, 2)")
-    shop8("INSERT INTO t VALUES ('c', 3, '[1e15]', 3.14)")
-    shop8("DELETE FROM parent WHERE id = 1; UPDATE parent SET id = 9 WHERE id = 2")
+def test_reconciliation_repairs_what_was_kept_out_of_the_log(catalog, shop8):
+    shop8("CREATE TABLE t (code VARCHAR(5) PRIMARY KEY, n INT, j JSON, f FLOAT)")
+    sync(catalog, shop8.url)
+    shop8("INSERT INTO t VALUES ('a', 1, 'null', 1), ('b', 2, NULL, 2), ('c', 3, '[1e15]', 3.14)")
+    shop8("SET sql_log_bin = 0; DELETE FROM t WHERE n = 1; UPDATE t SET n = 9 WHERE n = 2")
     cdc.reconcile(catalog, shop8.url, "ods", {"t": TableSpec()}, repair=True)
     assert rows(catalog) == [("b", 9, None, 2.0), ("c", 3, "[1e15]", 3.140000104904175)]
 
