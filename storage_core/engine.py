@@ -1,14 +1,15 @@
 """Plans, tasks and commits, for the packages of this project that distribute work. Not a public interface."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from storage_core.errors import about
 from storage_core.format.options import Options
+from storage_core.format.partitions import describe
 from storage_core.format.paths import Path
 from storage_core.format.schema import TableSchema
 from storage_core.format.types import Type
-from storage_core.format.validation import option_texts
 from storage_core.history.carried import Progress
 from storage_core.history.commit import Commit, summed
 from storage_core.history.history import History
@@ -20,7 +21,10 @@ from storage_core.table.table import Table
 from storage_core.table.writing import tagged
 from storage_core.tasks import Runner, on_threads
 from storage_core.upkeep.expiry import Cleanup, Supposed, expire_snapshots, retention
-from storage_core.upkeep.tag_policy import TagChanges, maintain_tags
+from storage_core.upkeep.orphans import remove_orphan_files
+from storage_core.upkeep.partitions import old_partitions
+from storage_core.upkeep.references import Outlook
+from storage_core.upkeep.tag_policy import TagChanges, due_snapshot, maintain_tags
 from storage_core.write import committing, plan, widen
 from storage_core.write.conform import POSITION, cast_columns
 from storage_core.write.plan import Routing, WritePlan
@@ -29,12 +33,14 @@ from storage_core.write.staging import Staged
 __all__ = [
     "POSITION",
     "ChangePlan",
+    "Outlook",
     "Routing",
     "Runner",
     "Scan",
     "Split",
     "SplitReader",
     "Staged",
+    "Supposed",
     "WritePlan",
     "cast_columns",
     "commit_write",
@@ -45,6 +51,8 @@ __all__ = [
     "plan_scan",
     "plan_write",
     "preview_expiry",
+    "preview_orphans",
+    "preview_partitions",
     "preview_tags",
     "retention",
     "summed",
@@ -137,20 +145,41 @@ def widen_key(table: Table, types: Mapping[str, Type], *, runner: Runner = on_th
 
 def preview_expiry(
     table: Table,
-    options: Options,
-    consumers: Mapping[str, int],
+    overrides: Mapping[str, str],
+    supposed: Supposed,
     *,
     retain_last: int | None = None,
     older_than: timedelta | None = None,
 ) -> Cleanup:
-    """What `Table.expire_snapshots` would do under these options, and with these consumers moved."""
+    """What `Table.expire_snapshots` would do under these options, after what is supposed."""
     with about(table.name):
-        supposed = Supposed(options, consumers)
-        return expire_snapshots(history_of(table), retain_last, older_than, dry_run=True, supposed=supposed)
+        return expire_snapshots(
+            history_of(table), retain_last, older_than, dry_run=True, overrides=overrides, supposed=supposed
+        )
 
 
-def preview_tags(table: Table, options: Mapping[str, object]) -> TagChanges:
-    """What `Table.maintain_tags` would do if these options were set."""
+def preview_orphans(table: Table, older_than: timedelta | None, tags: Outlook, expired: Cleanup) -> list[str]:
+    """What `Table.remove_orphan_files` would delete after these changes of tags, and this expiry."""
+    history, floor = history_of(table), max(expired.snapshots, default=-1) + 1
     with about(table.name):
-        merged = Options(definition(table).options.raw | option_texts(options))
-        return maintain_tags(history_of(table), merged, dry_run=True)
+        outlook = replace(tags, branch=history.layout.branch, floor=floor)
+        return sorted(
+            {*remove_orphan_files(history, older_than, dry_run=True, outlook=outlook).files}
+            - {*expired.files}
+        )
+
+
+def preview_partitions(table: Table) -> list[str]:
+    """The partitions that `Table.expire_partitions` would drop."""
+    with about(table.name):
+        view = history_of(table).current()
+        return sorted(describe(partition, view.schema) for partition in old_partitions(view)[1])
+
+
+def preview_tags(table: Table, overrides: Mapping[str, str]) -> tuple[TagChanges, Outlook]:
+    """What `Table.maintain_tags` would do under these options, and what that means for the files in use."""
+    with about(table.name):
+        history, options = history_of(table), Options({**definition(table).options.raw, **overrides})
+        changes = maintain_tags(history, options, dry_run=True)
+        tagged = due_snapshot(history, options) if changes.created else None
+        return changes, Outlook(tagged=[tagged] if tagged else [], tags_deleted=changes.deleted)

@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import tee
+from typing import TextIO, cast
 
 from lakehouse_assets.cli import consent
 from lakehouse_assets.cli.ending import DAMAGED, exit_with_gravest, status_of
@@ -11,28 +13,44 @@ from lakehouse_assets.cli.progress import Meter, working
 from lakehouse_assets.cli.report import Record, report
 from storage_core.errors import LakehouseError
 
+_PATHS, _MOST_LISTED = "deleted_paths", 20
+
 
 @dataclass(frozen=True)
 class Duty:
-    """`work` takes a table's name, whether this is a dry run, and a meter. Its record has a "status"."""
+    """`work` takes a table's name, whether this is a dry run, and a meter. Its record has a "status".
+
+    `details` are further fields. A printed table leaves out "deleted_paths"; a dry run lists them below it.
+    """
 
     doing: str
     fields: Sequence[str]
     work: Callable[[str, bool, Meter], Record]
+    details: Sequence[str] = ()
 
     def perform(self, tables: Sequence[str], output: Format, *, dry_run: bool, ask: bool = False) -> None:
         """Report on each table, and exit by the gravest failure. `ask` shows a dry run first."""
-        fields = ("table", "status", *self.fields, "error")
         if ask and tables:
-            report(
-                fields, self._records(tables, [], dry_run=True), Format.TABLE, sparse=True, stream=sys.stderr
-            )
+            self._report(self._records(tables, [], dry_run=True), Format.TABLE, sys.stderr)
             consent.ask("Go ahead? What is deleted cannot be brought back.")
         failures: list[int] = []
-        report(fields, self._records(tables, failures, dry_run=dry_run), output, sparse=True)
+        self._report(self._records(tables, failures, dry_run=dry_run), output, sys.stdout)
         if not tables:
             complain("warning: there is no table to do this for.")
         exit_with_gravest(failures)
+
+    def _report(self, records: Iterator[Record], output: Format, stream: TextIO) -> None:
+        fields = ("table", "status", *self.fields, "error", *self.details)
+        if output != Format.TABLE:
+            report(fields, records, output, stream=stream)
+            return
+        records, again = tee(records)
+        report([field for field in fields if field != _PATHS], records, output, sparse=True, stream=stream)
+        for record in (it for it in again if it["status"] == "due"):
+            paths = cast("Sequence[str]", record.get(_PATHS, ()))
+            stream.writelines(f"would delete {path}\n" for path in paths[:_MOST_LISTED])
+            if len(paths) > _MOST_LISTED:
+                stream.write(f"and {len(paths) - _MOST_LISTED:,} more, which --dry-run --output json lists\n")
 
     def _records(self, tables: Sequence[str], failures: list[int], *, dry_run: bool) -> Iterator[Record]:
         for number, name in enumerate(tables, 1):

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import asdict
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -29,9 +29,6 @@ from lakehouse_assets.cli.output import Format, complain
 from lakehouse_assets.cli.progress import Meter
 from lakehouse_assets.cli.report import Record
 
-if TYPE_CHECKING:
-    from lakehouse_assets.upkeep.policy import PolicyOptions
-
 _COMPACTED = ("files_compacted", "bytes_compacted", "files_reshredded", "engine")
 _TAGGED = ("tags_created", "tags_deleted")
 _EXPIRED = (
@@ -39,12 +36,14 @@ _EXPIRED = (
     *("files_of_expired_partitions", "files_with_expired_rows", "snapshots_expired", "files_expired"),
     *("orphan_files", "held_back_by"),
 )
+# After the others, since programs may count the columns of the CSV output.
+_DETAILS = ("partitions_expired", "rows_expired", "expired_through_snapshot", "deleted_paths")
 
 OrphansAfter = Annotated[
     str | None,
     typer.Option(
         metavar="DURATION",
-        help="The age at which a file that no commit names goes, by default 1d. No write may take longer.",
+        help="The age at which a file that no commit names goes, by default 3d. No write may take longer.",
     ),
 ]
 
@@ -148,7 +147,7 @@ def expire(
     Examples:
       lakehouse expire --dry-run
       lakehouse expire shop.orders --only snapshots --older-than 7d --retain-last 10
-      lakehouse expire ods --only orphans --orphans-after 3d --yes
+      lakehouse expire ods --only orphans --orphans-after 7d --yes
     """
     steps = [step.value for step in only or Step]
     for flag, given, step in (
@@ -172,7 +171,9 @@ def expire(
     def work(name: str, dry: bool, _: Meter) -> Record:
         return _record(chores.expire(catalog.table(name), **rules, **_how(engine, dry)), dry=dry)
 
-    Duty("Expiring", _EXPIRED, work).perform(chosen(catalog, tables), output, dry_run=dry_run, ask=ask)
+    Duty("Expiring", _EXPIRED, work, _DETAILS).perform(
+        chosen(catalog, tables), output, dry_run=dry_run, ask=ask
+    )
 
 
 def maintain(
@@ -190,10 +191,11 @@ def maintain(
     ] = None,
     tag_every: Annotated[Period | None, typer.Option(help="Make a tag for each such period.")] = None,
     keep_tags: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="How many of those stay, by default 30.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="How many of those stay: as the table has it, or 30."),
     ] = None,
     timezone: Annotated[
-        str | None, typer.Option(metavar="ZONE", help="That of the tags' periods, by default UTC.")
+        str | None, typer.Option(metavar="ZONE", help="That of the tags' periods: the table's, or UTC.")
     ] = None,
     orphans_after: OrphansAfter = None,
     engine: EngineOption = Engine.AUTO,
@@ -210,22 +212,23 @@ def maintain(
       lakehouse maintain --dry-run
       lakehouse maintain --keep-snapshots 7d --tag-every day --keep-tags 30 --yes --output json
     """
-    options = _policy(keep_snapshots, compact_at, tag_every, keep_tags, timezone)
+    policy = _policy(keep_snapshots, compact_at, tag_every, keep_tags, timezone)
     age = duration(orphans_after, "--orphans-after")
     ask = consent.must_ask("maintain deletes files", yes=yes, dry_run=dry_run)
     from lakehouse_assets.upkeep import chores
-    from lakehouse_assets.upkeep.policy import unstored
+    from lakehouse_assets.upkeep.policy import policy_options, unstored
 
     catalog = existing(warehouse)
 
     def work(name: str, dry: bool, meter: Meter) -> Record:
         table, how = catalog.table(name), _how(engine, dry)
+        options = policy_options(table, **policy)
         stored = bool(unstored(table, options))
         compacted = chores.compact(table, options=options, threads=meter.on_threads, **how)
         expired = chores.expire(table, options=options, orphans_after=age, **how)
         return _record(compacted, expired, dry=dry, policy_changed=stored)
 
-    duty = Duty("Maintaining", (*_COMPACTED, *_EXPIRED, "policy_changed"), work)
+    duty = Duty("Maintaining", (*_COMPACTED, *_EXPIRED, "policy_changed"), work, _DETAILS)
     duty.perform(chosen(catalog, tables), output, dry_run=dry_run, ask=ask)
 
 
@@ -257,15 +260,16 @@ def verify(
 
     def work(name: str, _: bool, meter: Meter) -> Record:
         table, size = catalog.table(name), 0
-        with about(name):
+        at = snapshot
+        with about(name), suppress(Corrupt):  # which `verify` reports
             view = history_of(table).at(**version)
-        with suppress(Corrupt):  # which `verify` reports
+            at = snapshot if timestamp is None else view.id
             size = sum(entry.file.size for entry in view.entries())
         used, runner = engines.choose(
             engine.value, large=size >= AUTO_BYTES, spark=arguments.spark, doing=f"Verifying {name}"
         )
         found = table.verify(
-            snapshot=snapshot if timestamp is None else view.id,
+            snapshot=at,
             tag=tag,
             runner=runner if used == "spark" else meter.on_threads,
         )
@@ -298,15 +302,13 @@ def _policy(
     every: Period | None,
     keep: int | None,
     zone: str | None,
-) -> "PolicyOptions":
+) -> dict[str, Any]:
     if every is None and (keep or zone):
         raise typer.BadParameter(
             "it goes with --tag-every.", param_hint="--keep-tags" if keep else "--timezone"
         )
     age = duration(keep_snapshots, "--keep-snapshots")
-    from lakehouse_assets.upkeep.policy import Tags, policy_options
+    from lakehouse_assets.upkeep.policy import Tags
 
-    tags = Tags(every="hour" if every == Period.HOUR else "day", keep=keep or Tags.keep) if every else None
-    return policy_options(
-        keep_snapshots=age, tags=tags, compact_at=compact_at, timezone=arguments.zone(zone) or "UTC"
-    )
+    tags = Tags(every="hour" if every == Period.HOUR else "day", keep=keep) if every else None
+    return {"keep_snapshots": age, "tags": tags, "compact_at": compact_at, "timezone": arguments.zone(zone)}

@@ -21,8 +21,9 @@ from storage_core.format.options import Options
 from storage_core.format.snapshot import to_millis
 from storage_core.history import tags
 from storage_core.tasks import Runner
+from storage_core.upkeep import expiry
 from storage_core.upkeep import partitions as partition_upkeep
-from storage_core.upkeep.expiry import oldest_to_keep
+from storage_core.upkeep.tag_policy import has_run_out
 
 _COMMITTED = "snapshot_id BIGINT, committed BOOLEAN, files_added BIGINT, files_removed BIGINT"
 
@@ -94,17 +95,21 @@ def expire_snapshots(
     least = min(options.min_snapshots, most) if retain_min is None else retain_min
     if not 1 <= least <= most:
         raise InvalidInput(f"{table.name}: retain_min ({least}) must lie from 1 to retain_max ({most}).")
-    times = [snapshot.time for snapshot in table.snapshots()]
-    age = options.snapshot_retention if older_than is None else now - older_than
-    first = oldest_to_keep(
-        [to_millis(time) for time in times], to_millis(now), least=least, most=most, age=age
+    overrides = {Options.min_snapshots.key: str(least), Options.max_snapshots.key: str(most)}
+    if older_than is not None:
+        overrides[Options.snapshot_retention.key] = f"{max(to_millis(now - older_than), 0)} ms"
+    with about(table.name):
+        gone = expiry.expire_snapshots(history_of(table), None, None, dry_run=dry_run, overrides=overrides)
+    columns, counts = (
+        "deleted_snapshots_count BIGINT, deleted_files_count BIGINT",
+        (len(gone.snapshots), len(gone.files)),
     )
-    # The age keeps what is to stay even if commits arrive meanwhile.
-    since = max(now - times[first], dt.timedelta(0)) if times else None
-    gone = table.expire_snapshots(retain_last=max(len(times) - first, 1), older_than=since, dry_run=dry_run)
-    return rows(
-        "deleted_snapshots_count BIGINT, deleted_files_count BIGINT", [(len(gone.snapshots), len(gone.files))]
-    )
+    if dry_run:
+        return rows(
+            f"{columns}, snapshots ARRAY<BIGINT>, files ARRAY<STRING>",
+            [(*counts, gone.snapshots, gone.files)],
+        )
+    return rows(columns, [counts])
 
 
 @procedure
@@ -227,12 +232,11 @@ def delete_tag(_: Session, table: Table, tag: str) -> pa.Table:
 
 @procedure
 def expire_tags(_: Session, table: Table, older_than: dt.datetime | None = None) -> pa.Table:
-    def has_run_out(tag: Tag) -> bool:
-        made = tag.created or tag.snapshot.time
-        lapsed = tag.retention is not None and made + tag.retention < dt.datetime.now(dt.UTC)
-        return lapsed or (older_than is not None and made < older_than)
+    def goes(tag: Tag) -> bool:
+        is_old = older_than is not None and (tag.created or tag.snapshot.time) < older_than
+        return is_old or has_run_out(tag, dt.datetime.now(dt.UTC))
 
-    return _tags([table.delete_tag(tag.name) for tag in table.tags() if has_run_out(tag)])
+    return _tags([table.delete_tag(tag.name) for tag in table.tags() if goes(tag)])
 
 
 @procedure

@@ -12,11 +12,22 @@ from itertools import pairwise
 from lakehouse_assets import engines
 from lakehouse_assets.positions import READER, Seen
 from lakehouse_assets.upkeep.crowding import crowding, relieve
-from lakehouse_assets.upkeep.policy import KEEP_SNAPSHOTS, PolicyOptions, overlaid, unstored
+from lakehouse_assets.upkeep.policy import PolicyOptions, overlaid, unstored
 from storage_core import Cleanup, Commit, NotFound, Table
-from storage_core.engine import Runner, on_threads, preview_expiry, preview_tags, retention
-from storage_core.format.option_values import duration
+from storage_core.engine import (
+    Outlook,
+    Runner,
+    Supposed,
+    history_of,
+    on_threads,
+    preview_expiry,
+    preview_orphans,
+    preview_partitions,
+    preview_tags,
+    retention,
+)
 from storage_core.format.options import Options
+from storage_core.upkeep.hash_indexes import rebuild_damaged
 
 STEPS = ("tags", "partitions", "rows", "snapshots", "orphans")
 
@@ -41,14 +52,21 @@ class Tagged:
 
 @dataclass(frozen=True)
 class Expired(Tagged):
-    """`held_back_by` are the consumers that keep snapshots beyond their time."""
+    """`held_back_by` are the consumers that keep snapshots beyond their time.
 
+    `deleted_paths` are those of the snapshots, the expired files and the orphans.
+    """
+
+    partitions_expired: tuple[str, ...]
     files_of_expired_partitions: int
+    rows_expired: int
     files_with_expired_rows: int
     snapshots_expired: int
+    expired_through_snapshot: int | None
     files_expired: int
     orphan_files: int
     held_back_by: tuple[str, ...]
+    deleted_paths: tuple[str, ...]
 
 
 def compact(
@@ -73,6 +91,8 @@ def compact(
         used, runner = _engine(engine, spark, size, f"Compacting {table.name}")
         commits = relieve(table, runner if used == "spark" else threads, full=full, where=where)
         files, size = sum(it.files_removed for it in commits), sum(it.bytes_removed for it in commits)
+    elif full and not dry_run:
+        rebuild_damaged(history_of(table))
     stale = table.reshred(where=where, dry_run=True)
     if stale.files_removed and not dry_run:
         used, runner = _engine(engine, spark, stale.bytes_removed, f"Reshredding {table.name}")
@@ -83,11 +103,7 @@ def compact(
 def tag(table: Table, *, options: PolicyOptions | None = None, dry_run: bool = False) -> Tagged:
     """Create the tags that are due, and delete those that have run out."""
     _store(table, options, dry_run=dry_run)
-    if dry_run:
-        changes = preview_tags(table, {key: value for key, value in (options or {}).items() if value})
-    else:
-        changes = table.maintain_tags()
-    return Tagged(tuple(changes.created), tuple(changes.deleted))
+    return _tag(table, options, dry_run=dry_run)[0]
 
 
 def expire(
@@ -105,33 +121,51 @@ def expire(
     """Delete old tags, partitions, rows, snapshots and orphan files, or `only` some of these.
 
     `retain_last` and `older_than` overrule the options for this once, as in `Table.expire_snapshots`.
-    Where neither they nor the options limit the snapshots, those within `KEEP_SNAPSHOTS` stay.
     """
-    # Tags come first: the snapshot that one is due for may be about to expire.
     _store(table, options, dry_run=dry_run)
-    tags = tag(table, options=options, dry_run=dry_run) if "tags" in only else Tagged((), ())
-    partitions = table.expire_partitions(dry_run=dry_run) if "partitions" in only else Commit(snapshot=None)
+    # Tags come first: the snapshot that one is due for may be about to expire.
+    tags, outlook = _tag(table, options, dry_run=dry_run) if "tags" in only else (Tagged((), ()), Outlook())
+    dropped = preview_partitions(table) if "partitions" in only else []
+    partitions = table.expire_partitions(dry_run=dry_run) if dropped else Commit(snapshot=None)
     rows = table.expire_rows(dry_run=True) if "rows" in only else Commit(snapshot=None)
     if rows.files_removed and not dry_run:
         _, runner = _engine(engine, spark, rows.bytes_removed, f"Expiring rows of {table.name}")
         rows = table.expire_rows(runner=runner)
-    rules = Options(overlaid(table, options))
     laggards: tuple[str, ...] = ()
-    expired = orphans = Cleanup(snapshot=None)
+    expired, orphans = Cleanup(snapshot=None), list[str]()
     if "snapshots" in only:
-        expired, laggards = _expire_snapshots(table, rules, retain_last, older_than, dry_run=dry_run)
-    if "orphans" in only:
-        orphans = table.remove_orphan_files(older_than=orphans_after, dry_run=dry_run)
+        commits = bool(partitions.files_removed) + bool(rows.files_removed) if dry_run else 0
+        # Readers stay where they are once rows have changed.
+        supposed = Supposed({} if commits else _idle_readers(table), commits, outlook)
+        expired, laggards = _expire_snapshots(
+            table, options, supposed, retain_last, older_than, dry_run=dry_run
+        )
+    if "orphans" in only and dry_run:
+        orphans = preview_orphans(table, orphans_after, outlook, expired)
+    elif "orphans" in only:
+        orphans = list(table.remove_orphan_files(older_than=orphans_after).files)
+    snapshot_files = [history_of(table).layout.path("snapshot", number) for number in expired.snapshots]
     return Expired(
         tags_created=tags.tags_created,
         tags_deleted=tags.tags_deleted,
+        partitions_expired=tuple(dropped),
         files_of_expired_partitions=partitions.files_removed,
+        rows_expired=rows.rows,
         files_with_expired_rows=rows.files_removed,
         snapshots_expired=len(expired.snapshots),
+        expired_through_snapshot=max(expired.snapshots, default=None),
         files_expired=len(expired.files),
-        orphan_files=len(orphans.files),
+        orphan_files=len(orphans),
         held_back_by=laggards,
+        deleted_paths=(*snapshot_files, *expired.files, *orphans),
     )
+
+
+def _tag(table: Table, options: PolicyOptions | None, *, dry_run: bool) -> tuple[Tagged, Outlook]:
+    changes, outlook = (
+        preview_tags(table, overlaid(table, options)) if dry_run else (table.maintain_tags(), Outlook())
+    )
+    return Tagged(tuple(changes.created), tuple(changes.deleted)), outlook
 
 
 def _store(table: Table, options: PolicyOptions | None, *, dry_run: bool) -> None:
@@ -148,20 +182,24 @@ def _engine(
 
 
 def _expire_snapshots(
-    table: Table, rules: Options, retain_last: int | None, older_than: timedelta | None, *, dry_run: bool
+    table: Table,
+    options: PolicyOptions | None,
+    supposed: Supposed,
+    retain_last: int | None,
+    older_than: timedelta | None,
+    *,
+    dry_run: bool,
 ) -> tuple[Cleanup, tuple[str, ...]]:
-    stored = (Options.snapshot_retention.given(rules), Options.max_snapshots.given(rules))
-    if all(limit is None for limit in (retain_last, older_than, *stored)):
-        retain_last, older_than = rules.min_snapshots, duration(KEEP_SNAPSHOTS)
-    (least, _, age), moved = retention(rules, retain_last, older_than), _idle_readers(table)
+    rules = overlaid(table, options)
+    least, _, age = retention(Options(rules), retain_last, older_than)
     if dry_run:
-        expired = preview_expiry(table, rules, moved, retain_last=retain_last, older_than=older_than)
+        expired = preview_expiry(table, rules, supposed, retain_last=retain_last, older_than=older_than)
     else:
-        for name, snapshot in moved.items():
+        for name, snapshot in supposed.consumers.items():
             with suppress(NotFound):
                 table.set_consumer(name, snapshot)
         expired = table.expire_snapshots(retain_last=retain_last, older_than=older_than)
-    return expired, _laggards(table, table.consumers() | moved, least, age)
+    return expired, _laggards(table, {**table.consumers(), **supposed.consumers}, least, age)
 
 
 def _idle_readers(table: Table) -> dict[str, int]:

@@ -8,57 +8,68 @@ from typing import Literal
 
 from lakehouse_assets import fields
 from storage_core import Table
+from storage_core.format.options import STORED_DEFAULTS, Options
 
 COMPACT_AT = "lakehouse.compact-at"
-# How far back time travel reaches where nobody has said. Paimon's default is an hour.
-KEEP_SNAPSHOTS = "7d"
 
 # An option whose value is None is removed.
 PolicyOptions = Mapping[str, str | None]
 
 _PERIODS = {"hour": "hourly", "day": "daily"}
+_KEEP_TAGS = 30
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tags:
     """A tag for each period, named after it. The newest `keep` stay; tags made by hand are never touched.
 
+    What is left out stays as a table has it. One with no automatic tags yet gets daily ones, and keeps 30.
+
     Args:
         delay: How long after a period's end its tag waits for late rows.
     """
 
-    every: Literal["hour", "day"] = "day"
-    keep: int = 30
-    delay: fields.Duration = "0s"
+    every: Literal["hour", "day"] | None = None
+    keep: int | None = None
+    delay: fields.Duration | None = None
 
     def __post_init__(self) -> None:
-        fields.choice("Tags", "every", self.every, _PERIODS)
-        fields.count("Tags", "keep", self.keep, least=1)
-        fields.duration("Tags", "delay", self.delay)
+        if self.every is not None:
+            fields.choice("Tags", "every", self.every, _PERIODS)
+        if self.keep is not None:
+            fields.count("Tags", "keep", self.keep, least=1)
+        if self.delay is not None:
+            fields.duration("Tags", "delay", self.delay)
 
 
 def policy_options(
+    table: Table,
     *,
     keep_snapshots: timedelta | None = None,
     tags: Tags | None = None,
     compact_at: int | None = None,
-    timezone: str = "UTC",
+    timezone: str | None = None,
 ) -> dict[str, str]:
-    """The options for those parts of a policy that are given."""
-    options = {}
-    if keep_snapshots is not None:
-        options["snapshot.time-retained"] = fields.spell(keep_snapshots)
-    if compact_at is not None:
-        options[COMPACT_AT] = str(compact_at)
+    """The options for those parts of a policy that are given. A default fills only what the table lacks."""
+    stored, defaults = Options(table.options), dict(STORED_DEFAULTS)
+    given: dict[str, object] = {
+        Options.snapshot_retention.key: None if keep_snapshots is None else fields.spell(keep_snapshots),
+        COMPACT_AT: compact_at,
+    }
     if tags is not None:
-        options |= {
-            "tag.automatic-creation": "process-time",
-            "tag.creation-period": _PERIODS[tags.every],
-            "tag.creation-delay": fields.spell(fields.duration("Tags", "delay", tags.delay)),
-            "tag.num-retained-max": str(tags.keep),
-            "sink.process-time-zone": timezone,
+        delay = None if tags.delay is None else fields.spell(fields.duration("Tags", "delay", tags.delay))
+        given |= {
+            Options.tag_period.key: tags.every and _PERIODS[tags.every],
+            Options.tag_delay.key: delay,
+            Options.max_tags.key: tags.keep,
+            Options.tag_zone.key: timezone,
         }
-    return options
+        defaults[Options.tag_zone.key] = Options.tag_zone.default  # Java would take its machine's
+        if stored.tag_creation == "none":
+            given[Options.tag_creation.key] = "process-time"
+            defaults[Options.max_tags.key] = str(_KEEP_TAGS)
+    lacking = {key: value for key, value in defaults.items() if key not in stored.raw}
+    return lacking | {key: str(value) for key, value in given.items() if value is not None}
 
 
 def unstored(table: Table, options: PolicyOptions | None) -> dict[str, str | None]:

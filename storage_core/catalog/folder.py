@@ -11,9 +11,10 @@ import pyarrow as pa
 from storage_core import ambient
 from storage_core.catalog.names import MARKER, split_name
 from storage_core.errors import AlreadyExists, Corrupt, InvalidInput, NotFound, suggest
+from storage_core.files.cache import forget_table
 from storage_core.files.store import Store
 from storage_core.format.layout import Layout, check_name
-from storage_core.format.options import Options
+from storage_core.format.options import STORED_DEFAULTS, Options
 from storage_core.format.schema import TableSchema
 from storage_core.format.schema_files import SchemaFiles
 from storage_core.format.type_text import parse_columns
@@ -104,6 +105,7 @@ class Folder:
 
     def create_table(self, name: str, schema: TableSchema) -> bool:
         """Create a table, and its database if need be. False if the name is taken."""
+        schema = replace(schema, options=Options(STORED_DEFAULTS | schema.options.raw))
         return not self.has_table(name) and SchemaFiles(self.layout(name)).create(schema)
 
     def rename_table(self, name: str, to: str) -> None:
@@ -114,6 +116,7 @@ class Folder:
             raise NotFound("the table was dropped or renamed meanwhile.") from None
         except FileExistsError:
             raise AlreadyExists(f"the name {to} is taken. Drop that table, or choose another.") from None
+        forget_table(self.layout(name).root)
 
     def drop_table(self, name: str) -> None:
         """Delete a table and every file in its folder."""
@@ -122,6 +125,7 @@ class Folder:
         for child in sorted(self.store.names(root), key=lambda name: (name == "schema", name != "snapshot")):
             self.store.delete_tree(f"{root}/{child}")
         self.store.delete_tree(root)
+        forget_table(root)
 
     def _marker(self, database: str) -> str:
         return f"{self.database_folder(database)}/{MARKER}"

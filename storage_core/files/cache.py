@@ -1,4 +1,4 @@
-"""This process's caches. They hold only what never changes, so none needs invalidating."""
+"""This process's caches. They hold only what never changes, and forget it when its table is dropped."""
 
 import os
 import threading
@@ -61,6 +61,18 @@ class BoundedCache:
         with self._lock:
             self.size -= self._items.pop(key, (None, 0))[1]
 
+    def forget_below(self, folder: str) -> None:
+        """Drop the values whose keys name a folder, or a path in it."""
+
+        def is_below(key: object) -> bool:
+            if isinstance(key, tuple):
+                return any(map(is_below, key))
+            return isinstance(key, str) and f"{key}/".startswith(f"{folder}/")
+
+        with self._lock:
+            for key in list(filter(is_below, self._items)):
+                self.size -= self._items.pop(key)[1]
+
     def resize(self, capacity: int) -> None:
         """Change the bound, and meet it at once."""
         with self._lock:
@@ -121,6 +133,17 @@ def lookup_shelves() -> Shelves:
     """The folder of the lookup cache."""
     _follow_environment()
     return _SHELVES
+
+
+def forget_table(root: str, branch_home: str | None = None) -> None:
+    """Empty the caches, the shared folders too, of a table that has gone. Or of one of its branches."""
+    _follow_environment()
+    METADATA.forget_below(branch_home or root)
+    BLOCKS.memory.forget_below(root)  # all branches share the data files
+    if disk := BLOCKS.disk:
+        disk.clear(root)
+    MAPPED.forget_below(branch_home or root)
+    _SHELVES.discard(lambda owner: owner.startswith(f"{branch_home or root}/"))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,8 @@ from storage_core import ambient
 from storage_core.files.locks import locked
 
 # Only files named so are ever counted or deleted. The digit is the version of their layout.
-_OURS = re.compile(r"[0-9a-f]{40}(\.[0-9a-f-]{36})?\.block1")
+_OURS = re.compile(r"([0-9a-f]{12}-)?[0-9a-f]{40}(\.[0-9a-f-]{36})?\.block1")
+_TABLE_ROOT = re.compile(r".*\.db/[^/]+(?=/)")
 _PAGE_BYTES = 4096
 
 
@@ -52,13 +53,16 @@ class DiskCache:
             with suppress(OSError):
                 self._admit((self._path(key), _checksum(key, data) + data))
 
-    def clear(self) -> None:
-        """Delete every block."""
+    def clear(self, root: str | None = None) -> None:
+        """Delete every block, or those of the table in one folder."""
+        mark = "" if root is None else _digest(root)[:12]
         for _, _, path in self._blocks():
-            path.unlink(missing_ok=True)
+            if path.name.startswith(mark):
+                path.unlink(missing_ok=True)
 
     def _path(self, key: str) -> Path:
-        return self.folder / f"{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:40]}.block1"
+        root = found[0] if (found := _TABLE_ROOT.match(key)) else ""
+        return self.folder / f"{_digest(root)[:12]}-{_digest(key)}.block1"
 
     def _admit(self, block: tuple[Path, bytes] | None) -> None:
         """The total is raised first and only a recount lowers it, so a crash cannot leave it too low."""
@@ -84,10 +88,9 @@ class DiskCache:
         blocks = sorted(self._blocks())
         total = sum(size for _, size, _ in blocks)
         for _, size, path in blocks:
-            if total <= limit:
-                break
-            path.unlink(missing_ok=True)
-            total -= size
+            if total > limit or path.name[12] != "-":  # one that names no table would outlast a drop
+                path.unlink(missing_ok=True)
+                total -= size
         return total
 
     def _blocks(self) -> list[tuple[int, int, Path]]:
@@ -99,6 +102,10 @@ class DiskCache:
                         stat = entry.stat()
                         found.append((stat.st_mtime_ns, _on_disk(stat.st_size), Path(entry.path)))
         return found
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:40]
 
 
 def _on_disk(size: int) -> int:

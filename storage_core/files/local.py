@@ -47,6 +47,10 @@ class LocalStore(Store):
                 raise
         return True
 
+    def modified_ms(self, path: str) -> int:
+        with _translated("look at", path):
+            return os.stat(path).st_mtime_ns // 1_000_000
+
     def create(self, path: str, data: bytes) -> None:
         with _translated("create", path), self._draft(path, data, durable=True) as draft:
             try:

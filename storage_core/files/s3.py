@@ -53,6 +53,9 @@ class S3Store(Store):
             return False
         return True
 
+    def modified_ms(self, path: str) -> int:
+        return int(self._get(path)["LastModified"].timestamp() * 1000)
+
     def read_if_last(self, stem: str, number: int) -> bytes | None:
         """One listing shows the file's ETag and whatever follows it."""
         path, key = f"{stem}{number}", split(stem)[1]

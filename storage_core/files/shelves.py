@@ -7,7 +7,7 @@ import re
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from storage_core.files.locks import locked
 
 # Only folders named so are ever counted or deleted.
 _SHELF = re.compile(r"[0-9a-f]{40}")
-_LOCK = "lock"
+_LOCK = "lock"  # its text is the shelf's owner
 _UNUSED_MS = 7 * 24 * 3600 * 1000
 _PAGE_BYTES = 4096
 
@@ -54,13 +54,30 @@ class Shelves:
         return min(self.capacity, shutil.disk_usage(self.folder).free // 2)
 
     @contextmanager
-    def holding(self, shelf: str, *, seconds: float) -> Iterator[Path | None]:
-        """A shelf that nobody else is changing, or None if somebody still is after so long."""
+    def holding(self, shelf: str, owner: str, *, seconds: float) -> Iterator[Path | None]:
+        """A shelf that nobody else is changing, or None if somebody still is after so long.
+
+        `owner` says whose rows it holds, for `discard`.
+        """
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         path = self._own_folder() / shelf
         path.mkdir(exist_ok=True)
         with _lock(path, seconds) as held:
+            if held and not (path / _LOCK).stat().st_size:
+                (path / _LOCK).write_bytes(os.fsencode(owner))
             yield path if held else None
+
+    def discard(self, is_gone: Callable[[str], bool]) -> None:
+        """Drop the shelves whose owner has gone, and those that name none and are not being filled."""
+        for _, _, path in self._shelves():
+            with suppress(OSError):
+                if owner := os.fsdecode((path / _LOCK).read_bytes()):
+                    if is_gone(owner):
+                        shutil.rmtree(path, ignore_errors=True)
+                    continue
+                with _lock(path, 0) as held:
+                    if held:
+                        shutil.rmtree(path, ignore_errors=True)
 
     def added(self, size: int) -> None:
         """Make up for new bytes. The folder is measured again after each 32nd of its capacity."""

@@ -77,6 +77,13 @@ class Store(ABC):
         """The same for a file whose name will never hold other bytes, so that its blocks may be cached."""
         return self.open(path, size)
 
+    def modified_ms(self, path: str) -> int:
+        """When a file was written, by the store's own clock."""
+        for file in self.walk(path.rpartition("/")[0]):
+            if file.path == path:
+                return file.modified_ms
+        raise FileNotFoundError(path)
+
     def read_if_last(self, stem: str, number: int) -> bytes | None:
         """The file `stem + number`, provided that the next number is absent and then this one present."""
         if self.exists(f"{stem}{number + 1}"):

@@ -5,12 +5,14 @@ import zlib
 from array import array
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 from pyroaring import BitMap, BitMap64
 
 from storage_core import ambient
+from storage_core.errors import Corrupt
 from storage_core.files.cache import METADATA
 from storage_core.format.entries import DELETION_VECTORS, HASH_INDEX, IndexFile, Place, VectorRange
 from storage_core.format.hashing import Hashes
@@ -19,6 +21,9 @@ from storage_core.format.schema import TableSchema
 
 Positions = NDArray[np.int64]
 
+# A hash index has no header, so its checksum ends its name, which other engines carry along unread.
+_CHECKSUM = ".crc32-"
+_REBUILD = "Or lose nothing: compact(full=True) (lakehouse compact --full) builds a hash index again."
 _MAGIC_32 = struct.pack(">i", 1581511376)
 _MAGIC_64 = struct.pack("<i", 1681511377)
 
@@ -26,14 +31,22 @@ _MAGIC_64 = struct.pack("<i", 1681511377)
 def read_hashes(layout: Layout, schema: TableSchema, file: IndexFile) -> Hashes:
     """The key hashes of one dynamic bucket, ascending."""
     path = layout.index(schema, file)
-    return METADATA.get(path, lambda: layout.require(path, _decode_hashes, file.size), lambda h: h.nbytes)
+    decode = partial(_decode_hashes, file.name.partition(_CHECKSUM)[2])
+    try:
+        return METADATA.get(path, lambda: layout.require(path, decode, file.size), lambda h: h.nbytes)
+    except Corrupt as error:
+        error.args = (f"{error} {_REBUILD}",)
+        raise
 
 
 def write_hashes(layout: Layout, schema: TableSchema, place: Place, hashes: Hashes) -> IndexFile:
     """Store the hashes of one dynamic bucket."""
-    file = IndexFile(*place, HASH_INDEX, _fresh_name(), 4 * len(hashes), len(hashes))
-    path, ordered = layout.index(schema, file), np.sort(hashes)
-    layout.write(path, ordered.astype(">i4").tobytes())
+    ordered = np.sort(hashes)
+    data = ordered.astype(">i4").tobytes()
+    file = IndexFile(
+        *place, HASH_INDEX, f"{_fresh_name()}{_CHECKSUM}{_checksum(data)}", len(data), len(hashes)
+    )
+    layout.write(path := layout.index(schema, file), data)
     METADATA.put(path, ordered, ordered.nbytes)
     return file
 
@@ -82,8 +95,18 @@ def _bitmap(positions: Positions, *, wide: bool) -> BitMap | BitMap64:
     return BitMap(array("I", positions.astype(np.uint32).tobytes()))
 
 
-def _decode_hashes(data: bytes) -> Hashes:
-    return np.sort(np.frombuffer(data, ">i4").astype(np.int32))
+def _decode_hashes(checksum: str, data: bytes) -> Hashes:
+    """Without a checksum, a stretch of zeros or a page written twice still shows, as no hash repeats."""
+    if checksum and checksum != _checksum(data):
+        raise ValueError("the hash index fails its checksum")
+    hashes = np.sort(np.frombuffer(data, ">i4").astype(np.int32))
+    if not checksum and (hashes[1:] == hashes[:-1]).any():
+        raise ValueError("the hash index holds a hash twice")
+    return hashes
+
+
+def _checksum(data: bytes) -> str:
+    return f"{zlib.crc32(data):08x}"
 
 
 def _fresh_name() -> str:

@@ -1,4 +1,4 @@
-"""Every table option that is honoured, declared once. Names and defaults are Paimon's."""
+"""Every table option that is honoured, declared once. Names, and most defaults, are Paimon's."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -257,8 +257,8 @@ class Options:
     min_snapshots = Option("snapshot.num-retained.min", v.at_least(1), "10", "Snapshots that expiry keeps.")
     max_snapshots = Option("snapshot.num-retained.max", v.at_least(1), "2147483647",
         "Snapshots beyond this many expire whatever their age.")
-    snapshot_retention = Option("snapshot.time-retained", v.duration, "1 h",
-        "How long a snapshot is kept after the next one replaces it.")
+    snapshot_retention = Option("snapshot.time-retained", v.duration, "7 d",
+        "How long a snapshot is kept after the next one replaces it. A new table stores the default.")
     consumer_expiry = Setting("consumer.expiration-time", v.duration,
         "Expiry drops a consumer that has not moved for this long.")
     partition_expiry = Setting("partition.expiration-time", v.duration,
@@ -322,3 +322,7 @@ class Options:
             or self.changelog_producer == "lookup"
             or self.merge_engine == "first-row"
         )
+
+
+# Defaults that differ from Paimon's. A table stores them, so that other engines follow them too.
+STORED_DEFAULTS = {option.key: option.default for option in (Options.snapshot_retention,)}

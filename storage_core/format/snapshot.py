@@ -23,6 +23,7 @@ class Snapshot:
     """One committed version of a table."""
 
     _document: Mapping[str, Any] = field(hash=False)
+    _corrected_ms: int | None = field(default=None, compare=False)  # where its writer's clock was ahead
 
     def __repr__(self) -> str:
         return f"Snapshot(id={self.id}, kind={self.kind!r}, time={self.time.isoformat()!r})"
@@ -45,7 +46,7 @@ class Snapshot:
     @property
     def time(self) -> datetime:
         """When it was committed, in UTC."""
-        return from_millis(self._document.get("timeMillis", 0))
+        return from_millis(self._corrected_ms or recorded_ms(self))
 
     @property
     def schema_id(self) -> int:
@@ -86,6 +87,16 @@ class Tag:
 def document(snapshot: Snapshot) -> Mapping[str, Any]:
     """The snapshot file's keys, which are not part of the public interface."""
     return snapshot._document
+
+
+def recorded_ms(snapshot: Snapshot) -> int:
+    """The time that its writer gave a snapshot."""
+    return int(document(snapshot).get("timeMillis", 0))
+
+
+def no_later_than(snapshot: Snapshot, millis: int) -> Snapshot:
+    """The same snapshot, with a `time` that is not after this one."""
+    return snapshot if to_millis(snapshot.time) <= millis else Snapshot(document(snapshot), millis)
 
 
 def properties(snapshot: Snapshot) -> Mapping[str, str]:

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from storage_core import ambient
 from storage_core.errors import AlreadyExists, CommitConflict, InvalidInput, LakehouseError, NotFound, suggest
+from storage_core.files.cache import forget_table
 from storage_core.format.features import differing_option
 from storage_core.format.layout import Layout
 from storage_core.format.options import Options
@@ -96,6 +97,7 @@ def delete_branch(main: History, name: str) -> None:
     layout.store.put(_marker(layout), b"deleting\n")
     layout.store.delete(layout.path("schema", 0))
     _remove(layout)
+    forget_table(layout.root, layout.home)
 
 
 def _claim(branch: Layout, marker: bytes) -> None:

@@ -23,6 +23,9 @@ _PROGRESS, _COMMITS, _WRITES = "lakehouse.progress", "lakehouse.commits", "lakeh
 _EXPIRY = "lakehouse.expiry"
 _INLINE_VALUE, _INLINE_MAP = 512, 4096
 
+# A progress that is set while the rows are no state worth keeping, as during a first load.
+UNFINISHED = "unfinished"
+
 CommitId = tuple[str, int]
 
 

@@ -17,6 +17,7 @@ from storage_core.format.options import Options
 from storage_core.format.snapshot import BATCH_IDENTIFIER, ListFile, Snapshot, document, to_millis
 from storage_core.format.values import Row
 from storage_core.history.carried import Carried, CommitId, Progress, carried_at, data_version
+from storage_core.history.clock import stamp
 from storage_core.history.consumers import PROGRESS_CONSUMER, read_consumer, write_consumer
 from storage_core.history.floor import floor_above
 from storage_core.history.history import History
@@ -253,6 +254,7 @@ def _next_snapshot(
         expiry=None if change.expiry_cutoff_ms is None else (snapshot_id, change.expiry_cutoff_ms),
     )
     changelog = writer.listing(writer.manifests(change.changelog)) if change.changelog else None
+    time_ms, correction = stamp(view.layout, parent, ambient.now_ms())
     keys = {
         "version": 3,
         "uuid": uuid,
@@ -265,14 +267,13 @@ def _next_snapshot(
         "commitUser": commit_id[0] if commit_id else uuid,
         "commitIdentifier": commit_id[1] if commit_id else BATCH_IDENTIFIER,
         "commitKind": change.kind,
-        # Time travel searches by time, so it never goes back, whatever this machine's clock says.
-        "timeMillis": max(ambient.now_ms(), before.get("timeMillis", 0)),
+        "timeMillis": time_ms,
         "totalRecordCount": (parent.total_records if parent else 0) + records,
         "deltaRecordCount": records,
         "changelogRecordCount": sum(entry.file.rows for entry in change.changelog) or None,
         "watermark": max((mark for mark in watermarks if mark is not None), default=None),
         "statistics": before.get("statistics") if before.get("schemaId") == view.schema.id else None,
-        "properties": properties | {ANCESTORS: ancestry_after(parent)},
+        "properties": properties | correction | {ANCESTORS: ancestry_after(parent)},
         "nextRowId": next_row_id,
     }
     return Snapshot({key: value for key, value in keys.items() if value is not None})

@@ -3,11 +3,12 @@
 from datetime import UTC, datetime
 
 from storage_core.errors import InvalidInput, NotFound, SnapshotExpired, suggest
+from storage_core.files.cache import forget_table
 from storage_core.format.features import check_readable
 from storage_core.format.layout import Layout, check_name
 from storage_core.format.schema_files import SchemaFiles
 from storage_core.format.snapshot import Snapshot, Tag, decode_tag
-from storage_core.history.snapshots import Snapshots, descends
+from storage_core.history.snapshots import LostSnapshot, Snapshots, descends
 from storage_core.history.view import View
 
 
@@ -25,6 +26,8 @@ class History:
         snapshot, known = self.snapshots.latest(), self._schemas_as_of
         if snapshot is None or known is None or not (snapshot is known or descends(snapshot, known)):
             self.schemas = SchemaFiles(self.layout)  # the table may have been dropped and made anew
+            if known and (snapshot is None or descends(snapshot, known) is False):
+                forget_table(self.layout.root, self.layout.home)
         self._schemas_as_of = snapshot
         schemas = self.schemas
         return View(schemas, check_readable(schemas.latest()), snapshot)
@@ -40,7 +43,7 @@ class History:
         """The table as it was, in the schema that it had; with no argument, as it is."""
         if sum(choice is not None for choice in (snapshot, tag, timestamp)) > 1:
             raise InvalidInput("give at most one of snapshot, tag and timestamp.")
-        current = self.current()
+        current = self.current() if snapshot is None and tag is None else self._current_or_kept()
         if tag is not None:
             found = self.tag(tag).snapshot
         elif snapshot is not None:
@@ -60,7 +63,7 @@ class History:
         if isinstance(version, str):
             return self.at(tag=version)
         if version == 0:
-            current = self.current()
+            current = self._current_or_kept()
             return View(current.schemas, current.schema, None)
         return self.at(snapshot=version)
 
@@ -86,6 +89,14 @@ class History:
         """Every tag, oldest snapshot first."""
         tags = filter(None, self.layout.store.each(self.find_tag, self.layout.listed("tag")))
         return sorted(tags, key=lambda tag: tag.snapshot.id)
+
+    def _current_or_kept(self) -> View:
+        """Versions that are asked for by name stay readable when the newest is lost."""
+        try:
+            return self.current()
+        except LostSnapshot as lost:
+            schemas = SchemaFiles(self.layout)
+            return View(schemas, check_readable(schemas.latest()), lost.kept)
 
     def _as_of(self, moment: datetime) -> Snapshot | None:
         if found := self.snapshots.as_of(moment):

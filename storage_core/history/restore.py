@@ -19,6 +19,7 @@ from storage_core.history.commit import Change, Commit, Origin, Swept, commit
 from storage_core.history.consumers import pin, unpin
 from storage_core.history.history import History
 from storage_core.history.key_types import retyped
+from storage_core.history.snapshots import LostSnapshot
 from storage_core.history.view import View
 from storage_core.tasks import on_threads
 
@@ -51,6 +52,17 @@ def restore(
             with suppress(Swept):
                 return _restore(history, target, rewrite, check)
         return _restore(history, target, rewrite, check)
+
+
+def give_up_lost(history: History) -> None:
+    """Fill the ids of lost snapshots with empty commits, so that no new rows get an id once read."""
+    try:
+        history.snapshots.latest()
+    except LostSnapshot as lost:
+        last, layout = lost.last, history.layout
+        layout.store.delete(f"{layout.home}/snapshot/LATEST")
+        while commit(history, lambda view: Change("COMPACT") if view.id < last else None).committed:
+            pass
 
 
 def _restore(

@@ -9,13 +9,24 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 
+from storage_core import ambient
 from storage_core.errors import InvalidInput, NotFound, SnapshotExpired, Unavailable
 from storage_core.format.layout import Layout, MissingFile
-from storage_core.format.snapshot import Snapshot, decode_snapshot, properties
+from storage_core.format.snapshot import Snapshot, decode_snapshot, no_later_than, properties, to_millis
+from storage_core.history.clock import corrected_in, dated
 from storage_core.history.floor import floor_above, mark
 
 ANCESTORS = "lakehouse.ancestors"
 _ANCESTORS_KEPT = 16
+# Where requests are dear, a handle that is in use looks for a lost snapshot only after so long a pause.
+_PAUSE_MS = 30_000
+
+
+class LostSnapshot(MissingFile):
+    """The newest snapshots' files have gone, up to the id `last`. `kept` is the newest that is left."""
+
+    last: int
+    kept: Snapshot | None
 
 
 def ancestors(snapshot: Snapshot) -> list[str]:
@@ -41,6 +52,7 @@ class Snapshots:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self._seen: Snapshot | None = None
+        self._seen_ms = 0
         self._last_read: tuple[str, bytes] | None = None  # a snapshot's uuid, and the file that has it
 
     def find(self, snapshot_id: int) -> Snapshot | None:
@@ -52,7 +64,7 @@ class Snapshots:
             return None
         if snapshot.id != snapshot_id:  # the next commit would take its id from this one
             raise self.layout.damaged(path, f"it says that it is snapshot {snapshot.id}")
-        return snapshot
+        return dated(self.layout, snapshot)
 
     def stores(self, snapshot: Snapshot) -> bool:
         """Whether this very snapshot is still stored."""
@@ -66,18 +78,19 @@ class Snapshots:
     def latest(self) -> Snapshot | None:
         """The newest snapshot, or None for a table never written."""
         seen = self._seen
-        if seen is None or not self._is_last(seen):
-            seen = self._seen = self._from_hint() or self._from_listing()
+        if seen is None or not self._is_last(seen) or self._had_successor(seen):
+            seen = self._seen = self._from_hint() or self._from_checked_listing()
+        self._seen_ms = ambient.now_ms()
         return seen
 
     def relist(self) -> Snapshot | None:
         """The same from a listing, which an expired snapshot that a repeated request put back cannot fool."""
-        seen = self._seen = self._from_listing()
+        seen = self._seen = self._from_checked_listing()
         return seen
 
     def remember(self, snapshot: Snapshot) -> None:
         """Note a snapshot that this process has just committed, and tell others of it."""
-        self._seen = snapshot
+        self._seen, self._seen_ms = snapshot, ambient.now_ms()
         self.hint("LATEST", snapshot.id)
 
     def hint(self, name: str, snapshot_id: int) -> None:
@@ -89,7 +102,11 @@ class Snapshots:
         """One snapshot, or an error that says which there are."""
         if isinstance(snapshot_id, bool) or not isinstance(snapshot_id, int):
             raise InvalidInput(f"a snapshot id is a whole number, not {snapshot_id!r}.")
-        latest = self.latest()
+        try:
+            latest = self.latest()
+        except LostSnapshot as lost:
+            if (latest := lost.kept) is None or snapshot_id > latest.id:
+                raise
         if latest is None or not 1 <= snapshot_id <= latest.id:
             known = f"the latest is {latest.id}" if latest else "the table has never been written"
             raise NotFound(f"there is no snapshot {snapshot_id}; {known}.")
@@ -117,7 +134,12 @@ class Snapshots:
 
     def all(self, *, since: int = 0) -> list[Snapshot]:
         """Every snapshot from an id on, oldest first."""
-        return list(self.back_from(self.relist(), down_to=since))[::-1]
+        found, limit_ms = list(self.back_from(self.relist(), down_to=since)), None
+        for at, snapshot in enumerate(found):
+            found[at] = snapshot if limit_ms is None else no_later_than(snapshot, limit_ms)
+            if corrected_in(snapshot) == snapshot.id:
+                limit_ms = to_millis(found[at].time)
+        return found[::-1]
 
     def earliest_id(self) -> int | None:
         """The id of the oldest snapshot."""
@@ -126,13 +148,8 @@ class Snapshots:
 
     def check_none_lost(self) -> None:
         """Raise if a snapshot file has gone that no expiry took, which hides it or all those before it."""
-        folder, hinted = f"{self.layout.home}/snapshot", self._hinted("LATEST")
-        latest = self.relist()
-        if hinted > (latest.id if latest else 0):
-            raise MissingFile(
-                f"{self.layout.path('snapshot', hinted)} is missing, though LATEST names it. Restore it, or "
-                f"give up what it committed by deleting {folder}/LATEST."
-            )
+        folder = f"{self.layout.home}/snapshot"
+        self.relist()
         gap = (self.earliest_id() or 1) - 1
         older = max((n for n in self.layout.numbered("snapshot") if n < gap), default=None)
         # In this order, neither a commit nor an expiry that runs meanwhile looks like a gap.
@@ -156,7 +173,16 @@ class Snapshots:
         latest = self.latest()
         if latest is None or latest.time <= moment:
             return latest
-        found, low, high = None, self.earliest_id() or 1, latest.id - 1
+        found, low, top = None, self.earliest_id() or 1, latest
+        # Times rise only between two corrections, so the search begins with the last that is early enough.
+        while (corrected := self._correction_up_to(top)) is not None:
+            if corrected.time <= moment:
+                low = corrected.id
+                break
+            if (parent := self.find(corrected.id - 1)) is None:
+                break
+            top = parent
+        high = top.id
         while low <= high:
             middle = (low + high) // 2
             snapshot = self.find(middle)
@@ -172,6 +198,16 @@ class Snapshots:
             f"snapshot {snapshot_id} has expired; the oldest kept is {self.earliest_id()}. "
             "Start again from a later one. A tag, a consumer or a pin keeps a snapshot readable."
         )
+
+    def _correction_up_to(self, snapshot: Snapshot) -> Snapshot | None:
+        ours = next((s for s in self.back_from(snapshot) if ANCESTORS in properties(s)), snapshot)
+        return self.find(corrected_in(ours)) if corrected_in(ours) else None
+
+    def _had_successor(self, snapshot: Snapshot) -> bool:
+        """Whether LATEST names a later one, which may have come and been lost since the last look."""
+        if self.layout.store.repeats_requests and ambient.now_ms() - self._seen_ms < _PAUSE_MS:
+            return False
+        return self._hinted("LATEST") > snapshot.id
 
     def _exists(self, snapshot_id: int) -> bool:
         return self.layout.store.exists(self.layout.path("snapshot", snapshot_id))
@@ -209,6 +245,21 @@ class Snapshots:
                 parent = self.find(candidate - 1)
                 return snapshot if parent and descends(snapshot, parent) else None
         return None
+
+    def _from_checked_listing(self) -> Snapshot | None:
+        """LATEST is written after its snapshot. A second look rules out a drop or a rollback in between."""
+        for _ in range(2):
+            hinted, kept = self._hinted("LATEST"), self._from_listing()
+            if hinted <= (kept_id := kept.id if kept else 0):
+                return kept
+        way = f"lakehouse rollback {self.layout.name} --snapshot {kept_id}"
+        lost = LostSnapshot(
+            f"{self.layout.path('snapshot', hinted)} is missing, though LATEST names it. Restore the file, "
+            f"or give up what was committed after snapshot {kept_id} with rollback({kept_id})"
+            f"{f' ({way})' if kept and self.layout.branch is None else ''}."
+        )
+        lost.last, lost.kept = hinted, kept
+        raise lost
 
     def _from_listing(self) -> Snapshot | None:
         """The highest id is never a stray, provided that it is still the highest once it has been read."""

@@ -20,9 +20,10 @@ import pyarrow as pa
 from storage_core import ambient
 from storage_core.errors import LakehouseError, NotFound
 from storage_core.files.cache import MAPPED, BoundedCache, lookup_shelves
+from storage_core.files.store import Store
 from storage_core.format.layout import MissingFile
 from storage_core.format.parquet import ROW_GROUP_ROWS
-from storage_core.format.schema import INSERT
+from storage_core.format.schema import INSERT, TableSchema
 from storage_core.history.view import View
 from storage_core.lookup.advance import Advance, as_records, plan_advance, state_of
 from storage_core.lookup.matching import firsts
@@ -43,9 +44,11 @@ _SMALL_ROWS = 4096
 _VERSIONS_KEPT = 3
 _WAIT_SECONDS = 120
 _TOUCH_MS = 60_000
+_SWEEP_MS = 600_000
 _LEAST_WEIGHT = 1 << 20  # a process may have only so many mappings
 
 _segments: WeakValueDictionary[Path, Segment] = WeakValueDictionary()
+_swept_ms: dict[str, int] = {}
 
 
 @dataclass
@@ -72,6 +75,7 @@ class Copy:
         self.view, self.bucket, self.shape = view, bucket, shape
         self.shelf = digest(family, *bucket.place)
         self.written = 0
+        self._key = view.layout.home, self.shelf
         self._touched_ms = 0
         self._failed = False
 
@@ -82,14 +86,14 @@ class Copy:
 
     def mapped(self) -> Stack | None:
         """The copy, if this process has it open."""
-        stack: Stack | None = MAPPED.find(self.shelf)
+        stack: Stack | None = MAPPED.find(self._key)
         if stack is None or stack.state.files != self.state.files:
             return None
         if (now := ambient.now_ms()) - self._touched_ms > _TOUCH_MS:
             try:
                 os.utime(stack.segments[0].path)
             except OSError:  # it was evicted, and its space is free only once no process maps it
-                MAPPED.forget(self.shelf)
+                MAPPED.forget(self._key)
                 return None
             self._touched_ms = now
         return stack
@@ -131,8 +135,8 @@ class Copy:
     def _keep(self, stack: Stack | None, account: _Account) -> Stack | None:
         if stack:
             account.spent = 0
-            MAPPED.forget(self.shelf)
-            MAPPED.put(self.shelf, stack, max(stack.size, _LEAST_WEIGHT))
+            MAPPED.forget(self._key)
+            MAPPED.put(self._key, stack, max(stack.size, _LEAST_WEIGHT))
             with suppress(OSError):
                 os.utime(stack.segments[0].path)
         return stack
@@ -140,7 +144,7 @@ class Copy:
     def discard(self) -> None:
         """Throw away a damaged copy."""
         _log.warning("A damaged lookup cache of %s is thrown away.", self.view.layout.name)
-        MAPPED.forget(self.shelf)
+        MAPPED.forget(self._key)
         shutil.rmtree(lookup_shelves().folder / self.shelf, ignore_errors=True)
 
     @cached_property
@@ -179,7 +183,10 @@ class Copy:
     def _make(self, budget: int | None) -> Stack | None:
         if budget is not None and budget < self._cost(self._plan()):
             return None
-        with lookup_shelves().holding(self.shelf, seconds=0 if budget else _WAIT_SECONDS) as shelf:
+        layout = self.view.layout
+        _discard_dropped(layout.store)
+        owner = f"{layout.path('schema', self.view.schema.id)} {self.view.schema.time_ms}"
+        with lookup_shelves().holding(self.shelf, owner, seconds=0 if budget else _WAIT_SECONDS) as shelf:
             if (stack := self._stored()) or shelf is None:
                 return stack
             if plan := self._plan():
@@ -240,6 +247,26 @@ class Copy:
         for name in lookup_shelves().names(self.shelf):
             if name not in kept:  # also the draft of a process that was killed
                 (shelf / name).unlink(missing_ok=True)
+
+
+def _discard_dropped(store: Store) -> None:
+    """Now and then, throw away the copies of a warehouse's tables that another machine or engine dropped."""
+
+    @cache
+    def is_gone(owner: str) -> bool:
+        path, _, time_ms = owner.rpartition(" ")
+        try:
+            return path.startswith(f"{store.root}/") and TableSchema.from_json(
+                store.read(path)
+            ).time_ms != int(time_ms)
+        except FileNotFoundError:
+            return True
+        except (LakehouseError, KeyError, ValueError):
+            return False
+
+    if ambient.now_ms() - _swept_ms.get(store.root, 0) > _SWEEP_MS:
+        _swept_ms[store.root] = ambient.now_ms()
+        lookup_shelves().discard(is_gone)
 
 
 @cache

@@ -7,6 +7,7 @@ from storage_core.compact import compaction
 from storage_core.compact.reshredding import plan_reshredding
 from storage_core.format.variant_files import wishes
 from storage_core.history.commit import Commit, summed
+from storage_core.history.snapshots import LostSnapshot
 from storage_core.history.view import View
 from storage_core.lsm.bucket import Bucket
 from storage_core.read.scan import buckets_where, partition_filter
@@ -17,7 +18,7 @@ from storage_core.table.showing import Showing
 from storage_core.table.versions import Versions
 from storage_core.table.writing import Writing
 from storage_core.tasks import Runner, on_threads
-from storage_core.upkeep import deletion, expiry, orphans, partitions, tag_policy, verification
+from storage_core.upkeep import deletion, expiry, hash_indexes, orphans, partitions, tag_policy, verification
 from storage_core.write.rescale import rescale
 from storage_core.write.widen import finish_widening
 
@@ -41,6 +42,7 @@ class Table(Reading, Writing, Buffering, Versions, Showing):
         """Merge the files of buckets that are due, or with `full` of all. `where` chooses partitions.
 
         What is rewritten is shredded anew, and a `full` compaction ends with a `reshred` of the rest.
+        It also builds damaged hash indexes again.
         """
         choose = partial(_buckets, where)
         if dry_run:
@@ -48,6 +50,8 @@ class Table(Reading, Writing, Buffering, Versions, Showing):
             tasks = compaction.plan_compaction(view, choose(view), full=full)
             return compaction.dry_run(view, [*tasks, *(plan_reshredding(view, choose(view)) if full else ())])
         finish_widening(self._history, runner or on_threads)
+        if full:
+            hash_indexes.rebuild_damaged(self._history)
         done = compaction.compact(self._history, choose, full=full, runner=runner or on_threads)
         schema = self._history.schemas.last_seen
         if full and schema and wishes(self._history.layout, schema):
@@ -84,7 +88,7 @@ class Table(Reading, Writing, Buffering, Versions, Showing):
     def remove_orphan_files(
         self, *, older_than: timedelta | None = None, dry_run: bool = False
     ) -> expiry.Cleanup:
-        """Delete files that nothing refers to and that are older than `older_than`, by default a day."""
+        """Delete files that nothing refers to and that are older than `older_than`, by default 3 days."""
         return orphans.remove_orphan_files(self._history, older_than, dry_run=dry_run)
 
     @named
@@ -109,7 +113,11 @@ class Table(Reading, Writing, Buffering, Versions, Showing):
         self, *, snapshot: int | None = None, tag: str | None = None, runner: Runner | None = None
     ) -> verification.Verification:
         """Read every file of a snapshot, by default the latest, and report whatever is not as recorded."""
-        return verification.verify(self._history.at(snapshot=snapshot, tag=tag), runner or on_threads)
+        try:
+            view = self._history.at(snapshot=snapshot, tag=tag)
+        except LostSnapshot as lost:
+            return verification.Verification(snapshot=lost.kept, problems=[str(lost)])
+        return verification.verify(view, runner or on_threads)
 
     @named
     def mark_done(self, where: str) -> list[str]:

@@ -12,7 +12,7 @@ from storage_core.format.snapshot import Snapshot, Tag
 from storage_core.history import branches, consumers, tags
 from storage_core.history.carried import carried_at, data_version
 from storage_core.history.commit import Commit
-from storage_core.history.restore import restore
+from storage_core.history.restore import give_up_lost, restore
 from storage_core.history.view import View
 from storage_core.table.base import TableBase, named
 from storage_core.tasks import on_threads
@@ -60,7 +60,10 @@ class Versions(TableBase):
 
     @named
     def rollback(self, to: int | str) -> Commit:
-        """Commit the rows and progress of an earlier snapshot or a tag. The schema stays as it is."""
+        """Commit the rows and progress of an earlier snapshot or a tag. The schema stays as it is.
+
+        It is also the way on for a table whose newest snapshot is lost.
+        """
         return self._rollback(self._history.version(to))
 
     @named
@@ -133,6 +136,7 @@ class Versions(TableBase):
             consumers.unpin(self._history.layout, name)
 
     def _rollback(self, target: View, check: Callable[[View], None] | None = None) -> Commit:
+        give_up_lost(self._history)
         return self._settled(partial(restore, self._history, target, check, rewrite=rewritten))
 
     def _settled(self, restoring: Callable[[], Commit]) -> Commit:

@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import partial
 
 from storage_core import ambient
 from storage_core.errors import InvalidInput, SnapshotExpired
@@ -21,7 +22,7 @@ from storage_core.history.consumers import (
 from storage_core.history.floor import announce_floor, floor_above
 from storage_core.history.history import History
 from storage_core.history.snapshots import descends
-from storage_core.upkeep.references import References, in_use
+from storage_core.upkeep.references import Outlook, References, in_use
 
 _ATTEMPTS = 8
 
@@ -43,10 +44,11 @@ def oldest_to_keep(times_ms: Sequence[int], now_ms: int, *, least: int, most: in
 
 @dataclass(frozen=True)
 class Supposed:
-    """For a dry run: the options that will be stored by the time of the real one, and the consumers moved."""
+    """For a dry run, what will come before the real one: consumers moved, commits made, tags changed."""
 
-    options: Options
-    consumers: Mapping[str, int]
+    consumers: Mapping[str, int] = field(default_factory=dict)
+    commits: int = 0
+    tags: Outlook = field(default_factory=Outlook)
 
 
 def retention(
@@ -67,14 +69,16 @@ def expire_snapshots(
     older_than: timedelta | None,
     *,
     dry_run: bool,
+    overrides: Mapping[str, str] | None = None,
     supposed: Supposed | None = None,
 ) -> Cleanup:
-    """Expire by the arguments or, if there are none, by the table's options."""
+    """Expire by the arguments or, if there are none, by the table's options under the `overrides`."""
     assert dry_run or supposed is None
     for _ in range(_ATTEMPTS):
-        rules = supposed or Supposed(history.current().schema.options, {})
+        options = Options({**history.current().schema.options.raw, **(overrides or {})})
+        kept = retention(options, retain_last, older_than)
         try:
-            return _expire(history, rules, retention(rules.options, retain_last, older_than), dry_run=dry_run)
+            return _expire(history, options, supposed or Supposed(), kept, dry_run=dry_run)
         except SnapshotExpired as error:  # another expiry is ahead of this one
             last = error
     raise last
@@ -86,17 +90,23 @@ def check_age(older_than: object) -> None:
         raise InvalidInput(f"older_than takes a timedelta of zero or more, not {older_than!r}.")
 
 
-def _expire(history: History, rules: Supposed, kept: tuple[int, int, timedelta], *, dry_run: bool) -> Cleanup:
+def _expire(
+    history: History, options: Options, supposed: Supposed, kept: tuple[int, int, timedelta], *, dry_run: bool
+) -> Cleanup:
     layout, (least, most, age) = history.layout, kept
     snapshots = history.snapshots.all()
     if not snapshots:
         return Cleanup(snapshot=None)
     times = [to_millis(snapshot.time) for snapshot in snapshots]
+    times += [max(ambient.now_ms(), times[-1])] * supposed.commits
     # A writer's clock that runs ahead must not age the snapshots before its own.
     now = ambient.now_ms() if age else times[-1]
-    floor = snapshots[oldest_to_keep(times, now, least=least, most=most, age=age)].id
+    floor = min(
+        snapshots[0].id + oldest_to_keep(times, now, least=least, most=most, age=age), snapshots[-1].id
+    )
+    held = partial(_held, layout, options, supposed.consumers)
     carried = carried_at(layout, snapshots[-1])
-    floor = min(floor, carried.carrier or floor, _held(layout, rules, drop=not dry_run) or floor)
+    floor = min(floor, carried.carrier or floor, held(drop=not dry_run) or floor)
     if floor <= snapshots[0].id:
         return Cleanup(snapshot=snapshots[-1])
     expired = [snapshot for snapshot in snapshots if snapshot.id < floor]
@@ -106,9 +116,9 @@ def _expire(history: History, rules: Supposed, kept: tuple[int, int, timedelta],
         announce_floor(layout, snapshots[len(expired)], expired[not descends(snapshots[1], snapshots[0]) :])
         # A pin that is gone by the time it is read has left a consumer, which the second look finds.
         for _ in range(2):
-            floor = min(floor, _held(layout, rules, drop=True) or floor)
+            floor = min(floor, held(drop=True) or floor)
         expired = [snapshot for snapshot in expired if snapshot.id < floor]
-    needed = in_use(layout, without=(layout.branch, floor))
+    needed = in_use(layout, replace(supposed.tags, branch=layout.branch, floor=floor))
     files = sorted(path for name, path in theirs.items() if name not in needed)
     if not dry_run and expired:
         if carried.precious:
@@ -135,9 +145,9 @@ def _files_of(history: History, snapshots: Sequence[Snapshot]) -> dict[str, str]
     return references.paths
 
 
-def _held(layout: Layout, rules: Supposed, *, drop: bool) -> int | None:
+def _held(layout: Layout, options: Options, moved: Mapping[str, int], *, drop: bool) -> int | None:
     """The oldest snapshot that a consumer or a pin still needs. With `drop`, those that ran out go."""
-    stale, options = set(), rules.options
+    stale = set()
     if options.consumer_expiry is not None:
         cutoff = ambient.now_ms() - to_millis(options.consumer_expiry)
         stale = {f.path for f in layout.store.walk(f"{layout.home}/consumer") if f.modified_ms < cutoff}
@@ -146,8 +156,8 @@ def _held(layout: Layout, rules: Supposed, *, drop: bool) -> int | None:
         path = layout.path("consumer", name)
         if name == PROGRESS_CONSUMER:
             continue
-        if name in rules.consumers:
-            held.append(rules.consumers[name])
+        if name in moved:
+            held.append(moved[name])
         elif not (lease_has_ended(name) if name.startswith(PIN) else path in stale):
             held.append(max(position, 1))
         elif drop:

@@ -14,18 +14,21 @@ from storage_core.history.commit import Change, commit
 from storage_core.history.history import History
 from storage_core.tasks import on_threads
 from storage_core.upkeep.expiry import Cleanup, check_age
-from storage_core.upkeep.references import in_use
+from storage_core.upkeep.references import Outlook, in_use
 from storage_core.write.widen import finish_widening
 
-GRACE = timedelta(days=1)
+GRACE = timedelta(days=3)
 
 # Only what a table's own writers put there. Anything else in the folder is somebody's, and stays.
 _METADATA = r"(manifest|index|statistics|lakehouse/progress)/[^/]+|(.*/)?\.[^/]*[0-9a-f]{12}\.tmp"
 _DATA = r"([^/]+=[^/]*/)*bucket-(\d+|postpone)/[^/]*[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}[^/]*"
 
 
-def remove_orphan_files(history: History, older_than: timedelta | None, *, dry_run: bool) -> Cleanup:
-    """Delete the unreferenced files that are older than `older_than`, by default a day."""
+def remove_orphan_files(
+    history: History, older_than: timedelta | None, *, dry_run: bool, outlook: Outlook | None = None
+) -> Cleanup:
+    """Delete the unreferenced files that are older than `older_than`. An `outlook` is for a dry run."""
+    assert dry_run or outlook is None
     check_age(older_than)
     layout = history.layout
     below = history.current().schema.options.raw.get("data-file.path-directory", "").strip("/")
@@ -38,7 +41,7 @@ def remove_orphan_files(history: History, older_than: timedelta | None, *, dry_r
     ]
 
     def unreferenced(paths: list[str]) -> list[str]:
-        needed = in_use(layout) if paths else {}
+        needed = in_use(layout, outlook) if paths else {}
         return sorted(path for path in paths if path.rpartition("/")[2] not in needed)
 
     orphans = unreferenced(old)

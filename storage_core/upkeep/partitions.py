@@ -33,16 +33,8 @@ def expire_partitions(
     """
 
     def build(view: View) -> Change | None:
-        schema = replace(view.schema, options=Options({**view.schema.options.raw, **(overrides or {})}))
-        if (age := schema.options.partition_expiry) is None or not view.schema.partition_by:
-            return None
-        entries: dict[bytes, list[Entry]] = defaultdict(list)
-        for entry in view.entries():
-            entries[entry.partition].append(entry)
-        cutoff = ambient.now_ms() - to_millis(age)
-        times = {partition: _time_ms(schema, group) for partition, group in entries.items()}
-        old = {partition for partition, time in times.items() if time is not None and time < cutoff}
-        removed = [entry for partition in old for entry in entries[partition]]
+        cutoff, old = old_partitions(view, overrides)
+        removed = [entry for entries in old.values() for entry in entries]
         change = Change("OVERWRITE", removed=removed, changes_rows=True, expiry_cutoff_ms=cutoff)
         return replace(change, indexes_removed=view.indexes(old)) if old else None
 
@@ -50,6 +42,21 @@ def expire_partitions(
         return commit(history, build)
     view = history.current()
     return (build(view) or Change("OVERWRITE")).summary(view.snapshot, committed=False)
+
+
+def old_partitions(
+    view: View, overrides: Mapping[str, str] | None = None
+) -> tuple[int, dict[bytes, list[Entry]]]:
+    """The cut-off of partition expiry, and the files of each partition that lies before it."""
+    schema = replace(view.schema, options=Options({**view.schema.options.raw, **(overrides or {})}))
+    if (age := schema.options.partition_expiry) is None or not schema.partition_by:
+        return 0, {}
+    entries: dict[bytes, list[Entry]] = defaultdict(list)
+    for entry in view.entries():
+        entries[entry.partition].append(entry)
+    cutoff = ambient.now_ms() - to_millis(age)
+    times = {partition: _time_ms(schema, group) for partition, group in entries.items()}
+    return cutoff, {p: entries[p] for p, time in times.items() if time is not None and time < cutoff}
 
 
 def mark_done(view: View, where: str) -> list[str]:

@@ -1,7 +1,8 @@
 """Every file that some snapshots need. Any error in reading them stops the caller before it deletes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 from storage_core.errors import SnapshotExpired, Unsupported
 from storage_core.format.entries import Entry
@@ -14,6 +15,16 @@ from storage_core.history.manifests import load_entries, load_index_blocks, load
 from storage_core.history.view import View
 
 _ATTEMPTS = 8
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """How upkeep is about to leave a branch: with no snapshot below `floor`, and with other tags."""
+
+    branch: str | None = None
+    floor: int = 0
+    tagged: Sequence[Snapshot] = ()
+    tags_deleted: Collection[str] = ()
 
 
 class References:
@@ -80,8 +91,8 @@ class References:
         self.paths.update({path.rpartition("/")[2]: path for path in paths})
 
 
-def in_use(layout: Layout, without: tuple[str | None, int] | None = None) -> dict[str, str]:
-    """What all branches and tags need. `without` is a branch, and the id below which not to count.
+def in_use(layout: Layout, outlook: Outlook | None = None) -> dict[str, str]:
+    """What all branches and tags need, now or under an `outlook`.
 
     The order matters. A tag is written under a pin, and a branch's marker is written before its source is
     checked. So whatever has gone by the time we look had been copied to a place where we look later.
@@ -90,21 +101,24 @@ def in_use(layout: Layout, without: tuple[str | None, int] | None = None) -> dic
         raise Unsupported("the table keeps its changelog apart from its snapshots (changelog.num-retained).")
     for _ in range(_ATTEMPTS - 1):
         try:
-            return _in_use(layout, without)
+            return _in_use(layout, outlook)
         except SnapshotExpired:  # another expiry ran, or a tag or branch was deleted, as we read
             continue
-    return _in_use(layout, without)
+    return _in_use(layout, outlook)
 
 
-def _in_use(layout: Layout, without: tuple[str | None, int] | None) -> dict[str, str]:
+def _in_use(layout: Layout, outlook: Outlook | None) -> dict[str, str]:
     references = References()
 
     def add(branch: str | None) -> None:
         history = History(layout.on(branch))
-        floor = without[1] if without and without[0] == branch else 0
-        references.add_line(history, history.snapshots.all(since=floor))
+        ahead = outlook if outlook and outlook.branch == branch else Outlook()
+        references.add_line(history, history.snapshots.all(since=ahead.floor))
         for tag in history.tags():
-            references.add_line(history, [tag.snapshot], tag.name)
+            if tag.name not in ahead.tags_deleted:
+                references.add_line(history, [tag.snapshot], tag.name)
+        for snapshot in ahead.tagged:
+            references.add_line(history, [snapshot], "to be made")
 
     add(None)
     for name in branch_folders(layout):

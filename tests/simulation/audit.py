@@ -6,8 +6,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from storage_core.engine import history_of
-from storage_core.format.snapshot import decode_snapshot, document, list_file, properties
+from storage_core.format.snapshot import decode_snapshot, document, list_file, properties, to_millis
 from storage_core.history.carried import Carried
+from storage_core.history.clock import TOLERANCE_MS
 from storage_core.history.manifests import load_entries, load_list
 from storage_core.history.view import View
 from storage_core.read.scan import plan_scan
@@ -60,7 +61,7 @@ class Audit:
     def __init__(self, world, shape):
         self._world, self._files, self.shape = world, world.store.files, shape
         self.lines = {None: Line([Version()])}
-        self._by_uuid, self._writers, self._histories = {}, {}, {}
+        self._by_uuid, self._writers, self._histories, self._stored_ms = {}, {}, {}, {}
 
     def __call__(self, operation, path, call):
         match = _METADATA.search(path)
@@ -127,6 +128,7 @@ class Audit:
             self._world.counts["put back" if snapshot.uuid in self._by_uuid else "stray"] += 1
             return
         assert number == line.last.id + 1, "an id was skipped"
+        self._stored_ms[snapshot.uuid] = self._files[path][1]
         line.versions.append(self._committed(branch, line.last, snapshot, call))
         self._by_uuid[snapshot.uuid] = line.last
         self._world.counts["snapshot"] += 1
@@ -138,7 +140,10 @@ class Audit:
         view = View(schemas, schemas.get(snapshot.schema_id), snapshot)
         now = replace(before, id=snapshot.id, snapshot=snapshot, stored=True, **_files_of(view))
         assert now.files | now.changelog <= self._files.keys(), "a snapshot names files that have gone"
-        assert not before.snapshot or before.snapshot.time <= snapshot.time, "time went back"
+        if before.snapshot:  # only a time that was ahead of the store's clock may be taken back
+            claimed, true = to_millis(before.snapshot.time), self._stored_ms[before.snapshot.uuid]
+            least = true if claimed > true + TOLERANCE_MS else claimed
+            assert least <= to_millis(snapshot.time), "time went back"
         same = (now.entries, now.indexes) == (before.entries, before.indexes)
         rows = before.state.rows if same else rows_of(plan_scan(view).to_table(), self.shape)
         carried = Carried(view.layout, snapshot.id, properties(snapshot))

@@ -55,7 +55,7 @@ MUTATIONS = [Mutation(*row) for row in [
     ("retry-after-expiry", "history/commit.py", "if history.snapshots.relist() == view.snapshot", "if True", "stalls"),
     ("no-op-on-a-put-back", "history/commit.py", "return remote and bool(", "return False and bool(", None, "put_back"),
     ("keep-files-if-unknown", "write/committing.py", "except CommitUnknown", "except ()", "stalls", "late"),
-    ("time-never-goes-back", "history/commit.py", 'before.get("timeMillis", 0)', "0", "stalls"),
+    ("time-never-goes-back", "history/clock.py", "max(now_ms, earliest)", "now_ms", "stalls"),
     ("turns", "history/commit.py", "needed=starving", "needed=False", None, "starved"),
     # Landing
     ("renumber", "write/landing.py", "if behind:", "if False:", "routing"),

@@ -349,7 +349,7 @@ def test_one_of_two_creators_wins(either):
     either.before("create", "schema-0", lambda: either.create({"bucket": "3"}))
     with pytest.raises(AlreadyExists):
         either.create({"bucket": "5"})
-    assert either.table().options == {"bucket": "3"}
+    assert either.table().options == {"snapshot.time-retained": "7 d", "bucket": "3"}
 
 
 def test_racing_alterations_and_a_write_all_take_effect(either):
@@ -505,7 +505,7 @@ def test_commits_between_the_listings_of_orphan_removal_lose_nothing(either, pau
     plan = engine.plan_write(table)
     staged = plan.run([rows(2)])
     litter(either)
-    either.world.now += 2 * 86_400_000
+    either.world.now += 4 * 86_400_000
 
     def others():
         engine.commit_write(table, plan, [staged])
@@ -521,7 +521,7 @@ def test_commits_between_the_listings_of_orphan_removal_lose_nothing(either, pau
 def test_orphan_removal_does_not_fail_a_writer_within_its_grace(either, grace):
     table = either.create(QUIET | {"changelog-producer": "input"})
     litter(either)
-    either.world.now += 2 * 86_400_000
+    either.world.now += 4 * 86_400_000
     either.before("create", SNAPSHOT, lambda: either.table().remove_orphan_files(older_than=grace))
     table.write(rows(1))
     assert (either.read(), table.changelog(0).num_rows) == ([(1, 0)], 1)

@@ -47,7 +47,7 @@ def upkeep(scope: Scope, pace: Pace) -> dg.Definitions:
     if scope.policy.tags:
         sensors.append(_by_need(scope, pace, tag, _needs_tags, "tagging"))
 
-    cron, zone = scope.policy.cron, scope.policy.timezone
+    cron, zone = scope.policy.cron, scope.policy.timezone or "UTC"
     timer = schedule(
         f"{expire.name}_schedule", f"Launches {expire.name}", expire, pace, cron=cron, timezone=zone
     )

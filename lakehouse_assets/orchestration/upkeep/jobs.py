@@ -15,6 +15,8 @@ from lakehouse_assets.upkeep import chores
 from lakehouse_assets.upkeep.crowding import crowding
 from storage_core import LakehouseError, Table
 
+_MOST_LISTED = 100
+
 
 class UpkeepConfig(dg.Config):
     dry_run: bool = Field(default=False, description="Report what would be done, and change nothing.")
@@ -67,12 +69,14 @@ def _each_table(
         try:
             with pulse(context.log, f"Working on {name}"):
                 table = catalog.table(name)
-                outcome = vars(chore(scope, lakehouse, table, config))
+                outcome = dict(vars(chore(scope, lakehouse, table, config)))
         except LakehouseError as error:  # The other tables still get their turn.
             context.log.error("%s", error)
             errors.append(error)
             continue
-        done = {what: ", ".join(it) if isinstance(it, tuple) else it for what, it in outcome.items() if it}
+        if (paths := outcome.pop("deleted_paths", ())) and config.dry_run:
+            context.log.info("Dry run of %s would delete: %s", name, _listed(paths))
+        done = {what: _listed(it) if isinstance(it, tuple) else it for what, it in outcome.items() if it}
         if not done:
             continue
         summary = ", ".join(f"{what.replace('_', ' ')}: {value}" for what, value in done.items())
@@ -93,6 +97,12 @@ def _each_table(
         "report": report.markdown_table(["table", "what", "value"], lines),
     }
     yield dg.Output(None, metadata=metadata)
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    """The event log is no place for a hundred thousand paths."""
+    more = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def compact(scope: Scope, lakehouse: Lakehouse, table: Table, config: CompactConfig) -> chores.Compacted:

@@ -11,7 +11,7 @@ import dagster as dg
 from lakehouse_assets import fields
 from lakehouse_assets.cdc.messages.offsets import HEAD
 from lakehouse_assets.orchestration.assets.specs import check_cron
-from lakehouse_assets.upkeep.policy import COMPACT_AT, KEEP_SNAPSHOTS, Tags, matches, policy_options
+from lakehouse_assets.upkeep.policy import COMPACT_AT, Tags, matches, policy_options
 from storage_core import Catalog, Corrupt, InvalidInput, NotFound, Table
 from storage_core.errors import suggest
 
@@ -22,12 +22,12 @@ class Maintenance:
 
     name: str
     tables: tuple[str, ...] | None
-    keep_snapshots: timedelta
-    orphans_after: timedelta
+    keep_snapshots: timedelta | None
+    orphans_after: timedelta | None
     tags: Tags | None
     compact_at: int | None
     cron: str
-    timezone: str
+    timezone: str | None
     engine: fields.Engine
 
 
@@ -35,12 +35,12 @@ def maintenance(
     name: str,
     *,
     tables: fields.Names | None = None,
-    keep_snapshots: fields.Duration = KEEP_SNAPSHOTS,
-    orphans_after: fields.Duration = "3d",
+    keep_snapshots: fields.Duration | None = None,
+    orphans_after: fields.Duration | None = None,
     tags: Tags | None = None,
     compact_at: int | None = None,
     cron: str = "0 3 * * *",
-    timezone: str = "UTC",
+    timezone: str | None = None,
     engine: fields.Engine = "auto",
 ) -> Maintenance:
     """Declare compaction, tags and expiry, as the jobs `<name>_compact`, `<name>_tag` and `<name>_expire`.
@@ -48,11 +48,13 @@ def maintenance(
     Args:
         tables: Names, or patterns such as 'ods.*'. By default, the tables declared beside it.
         keep_snapshots: How far back time travel reaches. Tags and unfinished readers keep theirs for longer.
-        orphans_after: The age at which a file that no commit names is deleted. No write may take longer.
+            By default each table's own 'snapshot.time-retained', which is 7 days unless set.
+        orphans_after: The age at which a file that no commit names is deleted, by default 3 days. No write
+            may take longer.
         compact_at: The sorted runs, or without a primary key the small files, at which a bucket is compacted
             completely. By default each table's own compaction options decide.
         cron: When expiry runs.
-        timezone: Of `cron`, and of the tags' periods.
+        timezone: Of `cron`, and of the tags' periods. By default UTC, or for tags a table's own.
     """
     fields.identifier("maintenance", "name", name)
     chosen = None if tables is None else fields.names(name, "tables", tables)
@@ -63,7 +65,7 @@ def maintenance(
     if not isinstance(tags, Tags | None):
         raise fields.wrong(name, "tags", f"must be an lh.Tags, not {type(tags).__name__}.")
     try:
-        ZoneInfo(timezone)
+        ZoneInfo("UTC" if timezone is None else timezone)
     except (KeyError, OSError, TypeError, ValueError):
         raise fields.wrong(
             name, "timezone", f"must be a time zone such as 'Europe/Berlin', not {timezone!r}."
@@ -72,8 +74,12 @@ def maintenance(
     return Maintenance(
         name=name,
         tables=chosen,
-        keep_snapshots=fields.duration(name, "keep_snapshots", keep_snapshots),
-        orphans_after=fields.duration(name, "orphans_after", orphans_after),
+        keep_snapshots=None
+        if keep_snapshots is None
+        else fields.duration(name, "keep_snapshots", keep_snapshots),
+        orphans_after=None
+        if orphans_after is None
+        else fields.duration(name, "orphans_after", orphans_after),
         tags=tags,
         compact_at=None if compact_at is None else fields.count(name, "compact_at", compact_at, least=2),
         cron=cron,
@@ -132,6 +138,7 @@ class Scope:
         policy = self.policy
         options: dict[str, str | None] = {COMPACT_AT: None}
         options |= policy_options(
+            table,
             keep_snapshots=policy.keep_snapshots,
             tags=policy.tags,
             compact_at=policy.compact_at,

@@ -11,6 +11,7 @@ from storage_core.catalog.names import split_name
 from storage_core.catalog.rest.client import Client
 from storage_core.catalog.rest.protocol import ON_BRANCH, PREFIX, WAREHOUSE_KEY, schema_message, table_id
 from storage_core.errors import AlreadyExists, InvalidInput, NotFound, Unavailable, Unsupported
+from storage_core.files.cache import forget_table
 from storage_core.files.store import Store, open_store
 from storage_core.format.layout import Declined, Layout, MissingFile, check_name
 from storage_core.format.schema import TableSchema
@@ -95,9 +96,11 @@ class Remote:
     def rename_table(self, name: str, to: str) -> None:
         body = {"source": _identifier(name), "destination": _identifier(to)}
         self._client.call("POST", *self._path("tables", "rename"), body=body)
+        self._forget(name)
 
     def drop_table(self, name: str) -> None:
         self._client.call("DELETE", *self._table_path(name))
+        self._forget(name)
 
     def commit(self, layout: Layout, first: TableSchema, base: Snapshot | None, snapshot: Snapshot) -> bool:
         body: dict[str, object] = {
@@ -114,6 +117,9 @@ class Remote:
         if not isinstance(success, bool):
             raise Unavailable(f"The answer of {self.address} does not say whether the commit was made.")
         return success
+
+    def _forget(self, name: str) -> None:
+        forget_table(Folder(self.store).layout(name).root)
 
     def _path(self, *parts: str) -> tuple[str, ...]:
         _ = self._warehouse  # which refuses a server of another kind

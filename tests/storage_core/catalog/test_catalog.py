@@ -64,7 +64,7 @@ def test_a_definition_is_kept_whole(catalog):
     stored = definition(
         catalog.create_table("d.t", columns, primary_key=["id"], options=options, comment="é")
     )
-    meant = new_schema(columns, ["id"], [], options, "é")
+    meant = new_schema(columns, ["id"], [], {"snapshot.time-retained": "7 d"} | options, "é")
     assert stored.to_json() == replace(meant, time_ms=stored.time_ms).to_json()
 
 
@@ -184,7 +184,9 @@ def test_an_option_may_be_set_to_its_default(catalog, key):
         "merge-engine": "deduplicate",
     }
     options |= {"sequence.field.sort-order": "ascending", "changelog-producer.row-deduplicate": "false"}
-    assert catalog.create_table("d.t", "id INT", primary_key=key, options=options).options == options
+    assert catalog.create_table("d.t", "id INT", primary_key=key, options=options).options == options | {
+        "snapshot.time-retained": "7 d"
+    }
 
 
 def with_foreign_options(catalog, options):

@@ -201,7 +201,11 @@ def test_schema_changes_apply_in_order_as_one_schema(server, catalog):
         ("old", "INT", "Was b"),
     ]
     assert (schema.id, table.comment) == (1, None)
-    assert table.options == {"sink.parallelism": "4", "target-file-size": "1 mb"}
+    assert table.options == {
+        "snapshot.time-retained": "7 d",
+        "sink.parallelism": "4",
+        "target-file-size": "1 mb",
+    }
     server.ok("POST", TABLE, {"changes": [of("updateColumnNullability", "a", newNullability=True)]})
     server.ok("POST", TABLE, {"changes": [of("dropColumn", "s"), of("dropColumn", "l")]})
     table.write(data(b=["x"]))

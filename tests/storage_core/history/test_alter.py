@@ -68,7 +68,11 @@ def test_options_follow_their_column(catalog):
     table.alter(rename={"n": "total"}, drop=["m"])
     table.write(data(id=[1], total=[2]))
     assert contents(table) == [(1, 3)]
-    assert table.options == {"merge-engine": "aggregation", "fields.total.aggregate-function": "sum"}
+    assert table.options == {
+        "snapshot.time-retained": "7 d",
+        "merge-engine": "aggregation",
+        "fields.total.aggregate-function": "sum",
+    }
 
 
 @pytest.mark.parametrize(
@@ -159,7 +163,7 @@ def test_options_are_set_and_reset(table):
     table.alter(options={"write-only": True, "file.compression": "snappy"})
     table.alter(options={"write-only": None})
     table.alter(options={"file.compression": "snappy"})
-    assert table.options == {"bucket": "1", "file.compression": "snappy"}
+    assert table.options == {"snapshot.time-retained": "7 d", "bucket": "1", "file.compression": "snappy"}
     assert table.system("schemas").num_rows == 3
 
 

@@ -117,7 +117,7 @@ def test_system_tables(catalog):
         (3, "APPEND", 5, 7),
     ]
     assert shown("schemas", "schema_id", "primary_keys") == [(0, '["p", "id"]'), (1, '["p", "id"]')]
-    assert shown("options", "key", "value") == [("bucket", "1")]
+    assert sorted(shown("options", "key", "value")) == [("bucket", "1"), ("snapshot.time-retained", "7 d")]
     assert shown("files", "partition", "level", "min_key", "max_key", snapshot=2) == [
         ("p=a", 5, "[1]", "[2]"),
         ("p=b", 5, "[3]", "[3]"),

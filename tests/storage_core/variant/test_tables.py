@@ -164,7 +164,7 @@ def test_the_shredding_schema_follows_its_column(catalog):
     ]
     assert table.evolve(rows("1").schema) == []
     table.alter(drop=["v"])
-    assert table.options == {}
+    assert table.options == {"snapshot.time-retained": "7 d"}
 
 
 def test_variants_inside_other_types(catalog):
