@@ -78,9 +78,11 @@ class Private(ExitStack):
         super().__init__()
         self._folder, self._port, self._options = folder, free_port(), options
         self.url = f"mongodb://127.0.0.1:{self._port}/shop"
+        self.shop = None
 
     def __enter__(self):
         initiate(self._start("--replSet", "rs0"), self._port)
+        self._connect()  # a connection from before the election supports no sessions
         return self
 
     def _start(self, *options):
@@ -88,6 +90,11 @@ class Private(ExitStack):
         quick += ["--setParameter", "shutdownTimeoutMillisForSignaledShutdown=0"]
         command = started("mongod", self._folder, self._port, *options, *quick, *self._options)
         self._process = self.enter_context(command)
+        return self._connect()
+
+    def _connect(self):
+        if self.shop is not None:
+            self.shop.client.close()
         client = MongoClient(
             "127.0.0.1", self._port, directConnection=True, tz_aware=True, datetime_conversion="DATETIME_AUTO"
         )
@@ -104,6 +111,7 @@ class Private(ExitStack):
         self._stop()
         yield self._folder / "data"
         await_primary(self._start("--replSet", "rs0"))
+        self._connect()
 
     def restart(self):
         with self.stopped():

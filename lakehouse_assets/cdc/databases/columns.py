@@ -9,12 +9,14 @@ from dataclasses import replace
 from itertools import count
 
 from lakehouse_assets.cdc import unfit
-from lakehouse_assets.cdc.databases import keyless
+from lakehouse_assets.cdc.databases import documents, keyless
+from lakehouse_assets.cdc.databases.documents import stored_field
 from lakehouse_assets.cdc.databases.keys import check_order, is_keyless
 from lakehouse_assets.cdc.databases.layout import Incompatible, Layout, layout_of
 from lakehouse_assets.cdc.databases.mirror import Mirror, MustReload
 from lakehouse_assets.cdc.databases.protocol import Difference, SourceTable
 from lakehouse_assets.cdc.databases.state import Feed, State
+from lakehouse_assets.cdc.letter_case import second_column
 from lakehouse_assets.cdc.shaping import tables
 from lakehouse_assets.cdc.shaping.tables import bare, is_key
 from lakehouse_assets.cdc.spec import declared_fields, declared_type, excludes, qualified
@@ -23,35 +25,38 @@ from storage_core.engine import definition
 from storage_core.errors import CommitConflict, InvalidInput
 from storage_core.format.schema import ROW_KIND, TableSchema
 from storage_core.format.type_text import parse_type
-from storage_core.format.types import Field, Type, widens
+from storage_core.format.types import Field, Type, arrow_schema, widens
 
 
 def fit(mirror: Mirror, feed: Feed, more: Iterable[Field] = (), *, afresh: bool = False) -> Layout:
     """Create or alter the table for a feed's definition and `more` columns. `afresh` may replace columns."""
     try:
+        if mirror.is_outdated():  # an old definition must not undo what another sync has done since
+            raise CommitConflict("another sync has moved the table.")
         own = [Field(-1, column.name, parse_type(column.type)) for column in feed.table.columns]
         used = [name for it in mirror.spec.computed.values() for name in it.columns]
         # Documents need not have the columns that an expression uses.
         absent = used if feed.table.documents else ()
         if feed.table.documents and mirror.table is not None:
-            own = _of_documents(mirror, definition(mirror.table), own, afresh=afresh)
-            more = [field for field in more if field.name not in {it.name for it in own}]
-        more = {(field.name, field.type): field for field in more}.values()
-        wanted, key = mirror.shaping.fields([*own, *more], absent=absent), feed.table.key
+            own = documents.fields_of(mirror, feed, [*more, *(_redeclared(mirror) if afresh else ())])
+        else:
+            own += {(field.name, field.type): field for field in more}.values()
+        wanted, key = mirror.shaping.fields(own, absent=absent), feed.table.key
         if is_keyless(mirror, feed.table):
             wanted, key = [*wanted, *keyless.FIELDS], keyless.KEY
-        # A definition lists all its columns. Of documents, only the feed knows those seen earlier.
-        earlier = feed.fields if feed.table.documents else ()
-        _check_spellings([*earlier, *(field.name for field in wanted)])
+        columns = {field.name: field.name for field in wanted}
+        if feed.table.documents and mirror.table is not None:
+            columns = documents.columns_of(mirror, definition(mirror.table), columns)
+        _check_spellings([columns[field.name] for field in wanted])
         if mirror.table is None:
             mirror.table, changes = _prepare(mirror, wanted, key)
             mirror.main = mirror.table
             mirror.changed(*changes)
-        if mirror.is_outdated():  # an old definition must not undo what another sync has done since
-            raise CommitConflict("another sync has moved the table.")
+            if mirror.is_outdated():
+                raise CommitConflict("another sync has made the table.")
         tables.check(mirror.spec, definition(mirror.table))
         _follow_renames(mirror)
-        names = {field.name: _place(mirror, feed, field, afresh=afresh) for field in wanted}
+        names = {it.name: _place(mirror, feed, it, columns[it.name], afresh=afresh) for it in wanted}
         mirror.changed(*_prepare(mirror, [replace(f, name=names[f.name]) for f in wanted], ())[1])
     except InvalidInput as error:
         raise Incompatible(str(error)) from None
@@ -159,17 +164,25 @@ def clear_excluded(mirror: Mirror) -> None:
 def _replace(mirror: Mirror, types: Mapping[str, Type]) -> None:
     """Put empty columns in the place of some."""
     assert mirror.table is not None
-    added = {name: str(bare(kind)) for name, kind in types.items()}
-    mirror.table.alter(drop=list(types), add=added, order=mirror.table.schema.names)
+    table, order = mirror.table, mirror.table.schema.names
+    if not any("." in name for name in types):
+        table.alter(
+            drop=list(types), add={name: str(bare(kind)) for name, kind in types.items()}, order=order
+        )
+        return
+    table.alter(drop=list(types))  # to `add`, a dot means a nested field
+    table.evolve(arrow_schema([Field(-1, name, bare(kind)) for name, kind in types.items()]))
+    table.alter(order=order)
 
 
-def _of_documents(mirror: Mirror, schema: TableSchema, own: list[Field], *, afresh: bool) -> list[Field]:
-    """A collection's columns: its key, whose stored type beats a guess, and those that a reload replaces."""
-    key = [replace(it, type=bare(old.type)) if (old := _named(schema, it.name)) else it for it in own]
-    return key + [
+def _redeclared(mirror: Mirror) -> list[Field]:
+    """The declared columns that a reload replaces, though no document may have their fields."""
+    assert mirror.table is not None
+    schema = definition(mirror.table)
+    return [
         Field(-1, old.name, it.type)
-        for it in (declared_fields(mirror.spec) if afresh else ())
-        if (old := _named(schema, it.name))
+        for it in declared_fields(mirror.spec)
+        if (old := stored_field(schema, it.name))
         and not (
             _can_become(old.type, it.type) or is_key(schema, old.name) or mirror.shaping.computes(it.name)
         )
@@ -209,13 +222,13 @@ def _follow_renames(mirror: Mirror) -> None:
     schema = definition(mirror.table)
     for number, names in _mapped(mirror).items():
         field = next((field for field in schema.fields if field.id == number), None)
-        if field is None or field.name in names:
+        if field is None or field.name in (*names, *map(second_column, names)):
             continue
         if is_key(schema, field.name):
             if field.name.casefold() != names[0].casefold():
                 mirror.warn(f"{names[0]!r} is stored as {field.name!r}: a key column cannot be renamed.")
             continue
-        if (other := _named(schema, names[0])) and other.id != number:
+        if (other := stored_field(schema, names[0])) and other.id != number:
             _move_aside(mirror, schema, other)
             schema = definition(mirror.table)
         _rename(mirror.table, schema, field.name, names[0])
@@ -232,20 +245,16 @@ def _rename(table: Table, schema: TableSchema, old: str, new: str) -> None:
         raise
 
 
-def _named(schema: TableSchema, name: str) -> Field | None:
-    return next((field for field in schema.fields if field.name.casefold() == name.casefold()), None)
-
-
 def _move_aside(mirror: Mirror, schema: TableSchema, field: Field) -> None:
     assert mirror.table is not None
     names = (f"{field.name}_old{number if number > 1 else ''}" for number in count(1))
-    free = next(name for name in names if not _named(schema, name))
+    free = next(name for name in names if not stored_field(schema, name))
     _rename(mirror.table, schema, field.name, free)
     mirror.changed(f"renamed {field.name} to {free}, since another column takes its name")
 
 
-def _place(mirror: Mirror, feed: Feed, new: Field, *, afresh: bool) -> str:
-    """The name of the table's column for a source's. If there is none yet, that name is free."""
+def _place(mirror: Mirror, feed: Feed, new: Field, column: str, *, afresh: bool) -> str:
+    """The name of the table's column for a source's. If there is none yet, `column` is made free."""
     assert mirror.table is not None
     assert mirror.state is not None
     schema = definition(mirror.table)
@@ -254,23 +263,25 @@ def _place(mirror: Mirror, feed: Feed, new: Field, *, afresh: bool) -> str:
         old = next((field for field in schema.fields if field.id == number), None)
         if old is None:
             raise MustReload(f"its column for {new.name!r} was dropped, and the source still has it")
-    elif (old := _named(schema, new.name)) is None:
-        return new.name
+    elif (old := stored_field(schema, column)) is None:
+        return column
     elif old.id in mirror.state.retired or old.id in feed.fields.values():
         _move_aside(mirror, schema, old)
-        return new.name
+        return column
     declared = declared_type(mirror.spec, old.name)
     kind, fixed = declared or new.type, is_key(schema, old.name)
     if _can_become(old.type, kind):
         return old.name
-    if shard := next(
-        (it for it in mirror.state.feeds if it is not feed and old.id in it.fields.values()), None
+    if not feed.table.documents and (
+        shard := next(
+            (it for it in mirror.state.feeds if it is not feed and old.id in it.fields.values()), None
+        )
     ):
         raise InvalidInput(
             f"column {new.name!r} is {kind} in {qualified(feed.table.origin)}, and {bare(old.type)} in "
             f"{qualified(shard.table.origin)}. Give the shards one type, and then {mirror.how_to_reload}."
         )
-    if not (afresh or declared or fixed or feed.table.documents):
+    if not (afresh or declared or fixed):
         if mirror.reload is None or mirror.reload.branch:  # a reload replaces columns only as it begins
             raise MustReload(f"the type of column {new.name!r} changed from {bare(old.type)} to {kind}")
         if schema.options.ignore_delete:  # the rows that the source has deleted keep their values

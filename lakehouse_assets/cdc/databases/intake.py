@@ -359,8 +359,13 @@ class Intake:
 
     def _convert(self, tap: Tap, items: Sequence[Any], arrivals: Ints, times: Ints) -> pa.Table:
         assert tap.decoder is not None
-        reading = self.layout(tap).reading()
-        block = self._block(tap, tap.decoder(items, reading), arrivals, times)
+        layout = self.layout(tap)
+        decoded = tap.decoder(items, reading := layout.reading())
+        if layout.source.documents and layout.lacks(decoded.rows.schema):
+            # The table may have settled on other types than these documents alone suggest.
+            tap.layout = columns.fit(self.mirror, tap.feed, layout.found(decoded.rows.schema))
+            decoded = tap.decoder(items, reading := tap.layout.reading())
+        block = self._block(tap, decoded, arrivals, times)
         self.mirror.warn(*sorted(reading.warnings))
         return block
 
@@ -442,7 +447,10 @@ def _numbered(events: pa.Table, layout: Layout) -> pa.Table:
 
 def _widened(block: pa.Table, schema: TableSchema) -> pa.Table:
     types = {str(field.id): field.type.arrow for field in schema.fields}
-    return block.cast(pa.schema([(it.name, types.get(it.name, it.type)) for it in block.schema]))
+    try:
+        return block.cast(pa.schema([(it.name, types.get(it.name, it.type)) for it in block.schema]))
+    except pa.ArrowInvalid:
+        raise MustReload("a column became DOUBLE, which would round a value that was on its way") from None
 
 
 def _named(block: pa.Table, schema: TableSchema) -> pa.Table:

@@ -11,6 +11,7 @@ from lakehouse_assets.cdc.databases.mirror import Mirror, MustReload
 from lakehouse_assets.cdc.databases.protocol import Reading, SourceTable
 from lakehouse_assets.cdc.databases.state import Feed
 from lakehouse_assets.cdc.databases.uniqueness import is_enforced
+from lakehouse_assets.cdc.shaping import exclusions
 from lakehouse_assets.cdc.shaping.rows import Shaping
 from lakehouse_assets.cdc.shaping.tables import bare
 from lakehouse_assets.cdc.spec import declared_type, excludes, qualified
@@ -19,6 +20,9 @@ from storage_core.format.partitions import check_folders
 from storage_core.format.schema import TableSchema
 from storage_core.format.types import TEXTS, Field, is_any_text, type_from_arrow, widens
 from storage_core.write.casting import cast_column
+
+# The native type of the key of a collection that is empty. Its first documents decide the key's type.
+GUESSED = "guessed"
 
 
 class Incompatible(InvalidInput):
@@ -34,6 +38,7 @@ class Layout:
     fields: Mapping[str, Field]  # the table's, by the names of the shaped columns
     key: tuple[str, ...]  # the table's, by the same names
     partition_by: tuple[str, ...] = ()
+    awaited: frozenset[str] = frozenset()  # the excluded names that no document has had, in lower case
 
     @property
     def keyless(self) -> bool:
@@ -51,11 +56,20 @@ class Layout:
         known = {name.casefold() for name in stored}
         unknown = {name: it for name, it in self.shaping.spec.columns.items() if name.casefold() not in known}
         declared = frozenset(map(str.casefold, self.shaping.spec.columns))
-        return Reading(self.shaping.reads, stored | unknown, declared=declared, source=self.source)
+        types = {name: it for name, it in (stored | unknown).items() if name not in self._guessed}
+        return Reading(self._reads, types, declared=declared, source=self.source)
+
+    def _reads(self, name: str) -> bool:
+        return self.shaping.reads(name) or name.casefold() in self.awaited
+
+    @property
+    def _guessed(self) -> set[str]:
+        columns = (it.name for it in self.source.columns if it.native == GUESSED and self.source.documents)
+        return {name for name in columns if not declared_type(self.shaping.spec, name)}
 
     def found(self, rows: pa.Schema) -> list[Field]:
-        """The columns of some documents that the source's definition does not list."""
-        defined = {column.name for column in self.source.columns}
+        """The columns of some rows that the source's definition does not settle: of documents, all."""
+        defined = () if self.source.documents else {column.name for column in self.source.columns}
         return [
             Field(-1, column.name, type_from_arrow(column.type))
             for column in rows
@@ -64,7 +78,9 @@ class Layout:
 
     def lacks(self, rows: pa.Schema) -> bool:
         """Whether the table must be fitted to those: it does not have one, or has it too narrow."""
-        found, spec = self.found(rows), self.shaping.spec
+        found, spec, guessed = self.found(rows), self.shaping.spec, self._guessed
+        if any(it.name in guessed or it.name.casefold() in self.awaited for it in found):
+            return True
         if not all(self._holds(field) for field in found if not excludes(spec, field.name)):
             return True
         names = {it.name.casefold() for it in found} | {it.name.casefold() for it in self.source.columns}
@@ -134,4 +150,6 @@ def layout_of(mirror: Mirror, feed: Feed, schema: TableSchema) -> Layout:
     key, partition_by = (
         tuple(names.get(name, name) for name in own) for own in (schema.primary_key, schema.partition_by)
     )
-    return Layout(feed.table, mirror.shaping, fields, key, partition_by)
+    awaited = exclusions.unmatched(mirror.spec, mirror.state.excluded if mirror.state else ())
+    folded = frozenset(map(str.casefold, awaited if feed.table.documents else ()))
+    return Layout(feed.table, mirror.shaping, fields, key, partition_by, folded)

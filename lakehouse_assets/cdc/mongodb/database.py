@@ -8,12 +8,14 @@ from itertools import islice, pairwise
 from typing import Any
 
 import bson
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 from pymongo.client_session import ClientSession
 from pymongo.collection import Collection
 
 from lakehouse_assets.cdc.address import Address
+from lakehouse_assets.cdc.databases.layout import GUESSED
 from lakehouse_assets.cdc.databases.protocol import (
     Column,
     Database,
@@ -245,7 +247,11 @@ class MongoDB(Database):
     def catch_up(self, known: SourceTable, now: SourceTable) -> Difference:
         if known.detail.get("uuid") != now.detail.get("uuid"):
             return Difference(now, stale="another collection has taken its name")
-        return Difference(now)
+        return Difference(self.carry_over(known, now))
+
+    def carry_over(self, known: SourceTable, now: SourceTable) -> SourceTable:
+        """Only rows change the type of _id."""
+        return msgspec.structs.replace(now, columns=known.columns)
 
     def close(self) -> None:
         if self._client is not None:
@@ -261,8 +267,9 @@ def _table(collection: Collection[Document], info: Mapping[str, Any]) -> SourceT
     orders = (1, -1) if info["type"] == "collection" else ()
     ends = [it for order in orders if (it := collection.find_one({}, {ID: 1}, sort=[(ID, order)]))]
     kind = "BIGINT" if ends and all(is_whole(it[ID]) for it in ends) else "STRING"
+    key = Column(ID, kind, "" if ends else GUESSED)
     origin = (collection.database.name, "", collection.name)
-    return SourceTable(origin, (Column(ID, kind),), (ID,), (ID,), detail, documents=True)
+    return SourceTable(origin, (key,), (ID,), (ID,), detail, documents=True)
 
 
 def _between(low: str, high: str) -> dict[str, Any]:

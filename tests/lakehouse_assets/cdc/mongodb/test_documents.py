@@ -4,7 +4,6 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from uuid import UUID
 
-import pyarrow as pa
 import pytest
 from bson import (
     Binary,
@@ -78,9 +77,11 @@ def test_every_type(shop, url):
     assert rows.to_pydict() == {"_id": [1, 2], **expected}
 
 
-def test_a_date_beyond_the_year_9999(shop, url):
-    rows = both(shop, url, [{"_id": 1, "at": DatetimeMS(300_000_000_000_000)}])
-    assert rows["at"].cast(pa.int64()).to_pylist() == [300_000_000_000_000]
+@pytest.mark.parametrize("ms", [253_402_300_800_000, -62_135_596_800_001, 2**63 - 1])
+def test_a_date_outside_the_years_1_to_9999_is_null_and_its_text_is_beside_it(shop, url, ms):
+    rows = both(shop, url, [{"_id": 1, "at": DatetimeMS(ms)}, {"_id": 2, "at": MOMENT}])
+    assert rows["at"].to_pylist() == [None, MOMENT]
+    assert rows["at__text"].to_pylist() == [f'{{"$date":{{"$numberLong":"{ms}"}}}}', None]
 
 
 def test_ids_of_every_type_stay_apart_and_are_each_loaded_once(shop, url):
@@ -106,9 +107,13 @@ def test_chunks_of_collections_with_their_own_order(shop, url, options):
     assert sorted(loaded(url, rows=2)["_id"].to_pylist()) == sorted(names)
 
 
+def decoded(values, declared=None):
+    reading = Reading(types={"V": parse_type(declared)}, declared=frozenset("v")) if declared else Reading()
+    return rows_of([{"_id": n, "v": value} for n, value in enumerate(values)], reading).to_pydict()
+
+
 def column(values, declared=None):
-    reading = Reading(types={"v": parse_type(declared)} if declared else {})
-    return rows_of([{"_id": n, "v": value} for n, value in enumerate(values)], reading)["v"].to_pylist()
+    return decoded(values, declared)["v"]
 
 
 @pytest.mark.parametrize(
@@ -116,6 +121,8 @@ def column(values, declared=None):
     [
         ([1, 2.5, Int64(2**60)], None, [1.0, 2.5, 2.0**60]),
         (["a", {"b": 1}, ObjectId(HEX)], None, ["a", '{"b":1}', HEX]),
+        ([1, "a", True, float("nan")], None, ["1", "a", "true", "NaN"]),
+        ([0.5, 2**53 + 1], None, ["0.5", "9007199254740993"]),
         ([1, "a", True, 2.5, None], "STRING", ["1", "a", "true", "2.5", None]),
         ([Decimal128("7.9"), 1, 0.1, None], "DECIMAL(5, 2)", [Decimal("7.90"), 1, Decimal("0.10"), None]),
         (["a", {"b": 1}], "VARIANT", ['"a"', '{"b":1}']),
@@ -126,21 +133,27 @@ def test_mixed_and_declared_types(values, declared, expected):
 
 
 @pytest.mark.parametrize(
-    ("values", "declared", "shown"),
+    ("value", "declared", "text"),
     [
-        ([1, "a"], None, '"a"'),
-        (["a", 1], None, "1"),
-        ([1, True], None, "true"),
-        ([0.5, 2**53 + 1], None, "9007199254740993"),
-        ([2**53 + 1], "DOUBLE", "9007199254740993"),
-        (["1"], "BIGINT", '"1"'),
-        ([Decimal128("1.005")], "DECIMAL(5, 2)", '{"\\$numberDecimal":"1.005"}'),
-        ([Decimal128("NaN")], "DECIMAL(5, 2)", '{"\\$numberDecimal":"NaN"}'),
+        (2**53 + 1, "DOUBLE", "9007199254740993"),
+        (float("nan"), "BIGINT", "NaN"),
+        (0.5, "BIGINT", "0.5"),
+        (2**31, "INT", "2147483648"),
+        (Decimal128("1.005"), "DECIMAL(5, 2)", "1.005"),
+        (Decimal128("1E+6000"), "DECIMAL(5, 2)", "1E+6000"),
+        (Decimal128("1000"), "DECIMAL(5, 2)", "1000"),
+        (Decimal128("NaN"), "DECIMAL(5, 2)", "NaN"),
+        (float("-inf"), "DECIMAL(5, 2)", "-Infinity"),
     ],
 )
-def test_a_value_that_its_column_cannot_hold_is_refused(values, declared, shown):
-    with pytest.raises(InvalidInput, match=f"field 'v'.*cannot hold {shown}.*STRING"):
-        column(values, declared)
+def test_a_number_that_its_declared_column_cannot_hold_is_beside_it(value, declared, text):
+    assert decoded([value, 1], declared) == {"_id": [0, 1], "v": [None, 1], "v__text": [text, None]}
+
+
+@pytest.mark.parametrize("declared", ["BIGINT", "DECIMAL(5, 2)"])
+def test_a_value_of_another_type_than_the_declared_one_is_refused(declared):
+    with pytest.raises(InvalidInput, match=r"field 'v'.*cannot hold \"a\".*STRING"):
+        column(["a"], declared)
 
 
 def test_documents_that_use_values_as_field_names_are_refused():

@@ -54,20 +54,20 @@ def test_an_update_and_a_delete_in_one_transaction_leave_no_row(catalog, shop, u
     assert documents(catalog) == [{"_id": 2, "v": "a"}]
 
 
-def test_a_field_of_another_type_stops_the_table_until_it_is_declared_text(catalog, shop, url):
+def test_a_value_of_another_type_than_the_declared_one_stops_the_table_until_that_is_text(catalog, shop, url):
     shop.t.insert_one({"_id": 1, "zip": 10115})
-    sync(catalog, url)
+    sync(catalog, url, spec := TableSpec(columns={"zip": "BIGINT"}))
     shop.t.insert_one({"_id": 2, "zip": "SW1A"})
-    assert 'cannot hold "SW1A"' in str(sync(catalog, url).error)
+    assert 'cannot hold "SW1A"' in str(sync(catalog, url, spec).error)
     assert sync(catalog, url, TableSpec(columns={"zip": "STRING"}), reload=["t"]).error is None
     assert documents(catalog) == [{"_id": 1, "zip": "10115"}, {"_id": 2, "zip": "SW1A"}]
 
 
 def test_or_that_change_alone_is_rejected(catalog, shop, url):
     shop.t.insert_one({"_id": 1, "zip": 10115})
-    sync(catalog, url)
+    sync(catalog, url, spec := TableSpec(columns={"zip": "BIGINT"}))
     shop.t.insert_many([{"_id": 2, "zip": "SW1A"}, {"_id": 3, "zip": 75001}])
-    assert sync(catalog, url, rejects="ods.rejects").rejected == 1
+    assert sync(catalog, url, spec, rejects="ods.rejects").rejected == 1
     assert [row["_id"] for row in documents(catalog)] == [1, 3]
 
 
