@@ -12,7 +12,7 @@ from lakehouse_assets.cdc.databases.protocol import Position, SourceTable
 from storage_core import Progress, Table
 from storage_core.engine import history_of
 from storage_core.errors import Corrupt, Unsupported
-from storage_core.history.carried import carried_at
+from storage_core.history.carried import UNFINISHED, carried_at
 
 _HEAD, _BODY = "cdc", "cdc.tables"
 _VERSION = 1
@@ -74,6 +74,7 @@ class Stored:
 
     head: str | None = None
     body: str | None = None
+    unfinished: str | None = None  # set until the load is exact, so that no automatic tag names a part of it
 
     @classmethod
     def read(cls, table: Table) -> "Stored":
@@ -81,7 +82,7 @@ class Stored:
         view = history_of(table).current()
         with view.guarded():
             carried = carried_at(view.layout, view.snapshot)
-            return cls(carried.progress(_HEAD), carried.progress(_BODY))
+            return cls(carried.progress(_HEAD), carried.progress(_BODY), carried.progress(UNFINISHED))
 
     @classmethod
     def of(cls, state: State) -> "Stored":
@@ -89,7 +90,8 @@ class Stored:
         head = msgspec.to_builtins(msgspec.structs.replace(state, feeds=[]))
         head |= {"version": _VERSION, "positions": [feed.position for feed in state.feeds]}
         body = [msgspec.structs.replace(feed, position="") for feed in state.feeds]
-        return cls(msgspec.json.encode(head).decode(), msgspec.json.encode(body).decode())
+        unfinished = None if all(feed.exact for feed in state.feeds) else "1"
+        return cls(msgspec.json.encode(head).decode(), msgspec.json.encode(body).decode(), unfinished)
 
     def state(self) -> State | None:
         """A fresh copy of the state. None if the table has no position in a database."""
@@ -113,4 +115,8 @@ class Stored:
 
     def steps(self, previous: "Stored") -> list[Progress]:
         """What to commit to get here."""
-        return [Progress(_HEAD, self.head, previous.head), Progress(_BODY, self.body, previous.body)]
+        return [
+            Progress(_HEAD, self.head, previous.head),
+            Progress(_BODY, self.body, previous.body),
+            Progress(UNFINISHED, self.unfinished, previous.unfinished),
+        ]

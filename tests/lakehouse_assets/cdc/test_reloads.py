@@ -179,3 +179,12 @@ def test_a_result_counts_the_files_of_all_its_commits_and_names_its_engine(pg):
         result = pg.sync()["t"]
         assert (result.engine, result.commit.files_added) == ("threads", 1)
         pg("UPDATE t SET v = v + 1")
+
+
+def test_the_first_automatic_tag_holds_the_whole_load(pg):
+    pg("CREATE TABLE t AS SELECT i AS id FROM generate_series(1, 2000) i; ALTER TABLE t ADD PRIMARY KEY (id)")
+    tables = {"t": TableSpec(options={"tag.automatic-creation": "process-time"})}
+    pg.sync(tables, options={"chunk_rows": 100, "connections": 1})
+    table = pg.catalog.table("ods.t")
+    table.maintain_tags()
+    assert [table.count(tag=tag.name) for tag in table.tags()] == [2000]
