@@ -9,6 +9,7 @@ import dagster as dg
 from lakehouse_assets import fields
 from lakehouse_assets.cdc.spec import Routes
 from lakehouse_assets.orchestration.assets import specs
+from lakehouse_assets.orchestration.assets.discovered import after_their_syncs, discovered_inputs
 from lakehouse_assets.orchestration.assets.feeds import Joined, joined_table
 from lakehouse_assets.orchestration.assets.index import Lookup
 from lakehouse_assets.orchestration.assets.materialized import Materialized
@@ -61,7 +62,9 @@ def definitions(
         if isinstance(one, dg.AssetsDefinition):
             check_inputs(one)
     tables = _tables(assets)
-    assets = [_rewired(one, tables) for one in assets]
+    discovered = discovered_inputs(assets, tables)
+    assets = [_rewired(one, tables | {it.table: it.spec for it in discovered}) for one in assets]
+    assets = after_their_syncs(assets, discovered)
 
     syncs = list(_declared(assets, Sync))
     parts = [ingestion(sync, one, pace) for sync, one in syncs]

@@ -17,6 +17,7 @@ from lakehouse_assets.orchestration.resource import RESOURCE_KEY, Lakehouse
 from lakehouse_assets.orchestration.steps import frames, publish, report
 from lakehouse_assets.orchestration.steps.inputs import Reads
 from lakehouse_assets.orchestration.steps.pulse import pulse
+from lakehouse_assets.orchestration.steps.redaction import redacting
 from lakehouse_assets.orchestration.steps.target import Target
 from storage_core import InvalidInput
 
@@ -69,7 +70,7 @@ class _Manager(dg.IOManager):
         target = target_of(key, spec.metadata, spec.partitions_def, self.database)
         keys, reads = publish.run_keys(context, target), self._reads(step)
         attempt = publish.attempt_of(step.dagster_run, target, keys)
-        with pulse(context.log, f"Writing {target.table}"):
+        with pulse(context.log, f"Writing {target.table}"), redacting(self.lakehouse):
             result = obj if frames.is_spark(obj) else frames.to_arrow(target.table, obj)
             done = publish.replayed(reads, target, attempt) or publish.publish(
                 reads, target, result, keys, code=spec.code_version, attempt=attempt

@@ -127,6 +127,7 @@ class MaterializedModel(AssetModel, StoredModel):
     partition_by: Names | None = None
     freshness: str | None = None
     refresh_mode: str | None = None
+    time_zone: str | None = None
     cron: str | None = None
 
 

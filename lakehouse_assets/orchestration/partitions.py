@@ -43,6 +43,15 @@ def time_dimension(
     return next((part for part in parts if isinstance(part, dg.TimeWindowPartitionsDefinition)), None)
 
 
+def time_window(definition: dg.PartitionsDefinition[Any], key: str) -> dg.TimeWindow | None:
+    """The time that a partition covers, if it has one."""
+    parts = list(dimensions(definition).values())
+    for part, own in zip(parts, key.split("|") if len(parts) > 1 else [key], strict=True):
+        if isinstance(part, dg.TimeWindowPartitionsDefinition):
+            return part.time_window_for_partition_key(own)
+    return None
+
+
 @dataclass(frozen=True)
 class _Slice:
     """The values of one column that belong to one key: `low` alone, or from `low` up to `high`."""

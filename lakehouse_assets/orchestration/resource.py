@@ -26,7 +26,11 @@ class Lakehouse(dg.ConfigurableResource["Lakehouse"]):
         repr=False,
         description="Settings of the warehouse's file system. Give secrets as dg.EnvVar.",
     )
-    preview_rows: int = Field(default=5, ge=0, description="Rows shown with a materialization; 0 shows none.")
+    preview_rows: int = Field(
+        default=0,
+        ge=0,
+        description="Rows shown with a materialization. With 0, checks and errors quote no values either.",
+    )
     count_rows_up_to: int = Field(
         default=50_000_000,
         ge=0,

@@ -244,9 +244,9 @@ def test_a_moved_order_reruns_its_two_days_and_an_old_change_only_warns(week):
 
 
 @whole_week
-def test_small_files_trip_a_check_and_compacting_them_starts_nothing_downstream(week):
+def test_compacting_small_files_starts_nothing_downstream(week):
     dagster, orders = week.dagster, week.catalog.table("ods.orders")
-    assert dagster.checks("ods.orders")["small_files"] == "FAILED"
+    assert dagster.checks("ods.orders")["small_files"] == "SUCCEEDED"  # due by compact_at, which is routine
     before, files, version = len(dagster.runs()), len(orders.system("files")), orders.data_version()
     dagster.start("upkeep_compact_sensor")
     dagster.settle()

@@ -1,7 +1,8 @@
 """The asset of a table that several feeds fill."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import dagster as dg
 
@@ -35,12 +36,12 @@ def joined_table(feeds: Sequence[tuple[Derived, dg.AssetSpec]]) -> dg.AssetsDefi
             between = f"differs between the feeds {first.target.feed!r} and {other.target.feed!r}."
             raise fields.wrong(name, (differing or clashing)[0], between)
 
-    def compute(context: dg.AssetExecutionContext) -> dg.MaterializeResult[None]:
+    def compute(context: dg.AssetExecutionContext) -> Iterator[Any]:
         lakehouse = context.resources.lakehouse
         if not lakehouse.catalog().has_table(name):
             raise NotFound(f"{name} does not exist yet. Materialize one of its feeds first.")
         table = lakehouse.table(name)
-        return dg.MaterializeResult(
+        yield dg.MaterializeResult(
             data_version=report.data_version(table), metadata=report.state(lakehouse, table)
         )
 

@@ -11,7 +11,6 @@ from lakehouse_assets import fields, index
 from lakehouse_assets.orchestration.assets import specs
 from lakehouse_assets.orchestration.steps import checks, report
 from lakehouse_assets.orchestration.steps.pulse import pulse
-from lakehouse_assets.upkeep.crowding import crowding
 
 _CONFIG = {"rebuild": dg.Field(bool, default_value=False, description="Build anew even if changes would do.")}
 
@@ -67,7 +66,7 @@ def lookup_index(
                 "rebuilt": f"Rebuilt: {done.reason}.",
             }
             lag = index.lag(catalog, declared) or timedelta(0)
-            results = [checks.index_lag(lag, limit), checks.small_files(crowding(stored))]
+            results = [checks.index_lag(lag, limit), checks.small_files(stored)]
         yield dg.MaterializeResult(
             metadata=metadata | specs.lineage_of(context.assets_def) | {"note": notes[done.action]},
             data_version=report.data_version(stored),

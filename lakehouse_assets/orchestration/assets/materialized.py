@@ -17,7 +17,6 @@ from lakehouse_assets.sql.materialized.lineage import column_lineage
 from lakehouse_assets.sql.materialized.status import check_layout
 from lakehouse_assets.sql.materialized.stored import MODES, Stored
 from lakehouse_assets.sql.session import Session
-from lakehouse_assets.upkeep.crowding import crowding
 from storage_core.errors import about
 from storage_core.format.validation import check_known, option_texts
 
@@ -50,6 +49,7 @@ def materialized_table(
     freshness: fields.Duration | None = None,
     refresh_mode: str | None = None,
     cron: str | None = None,
+    time_zone: str | None = None,
     **common: Unpack[specs.AssetOptions],
 ) -> dg.AssetsDefinition:
     """Declare a table that holds a query's result. Its dependencies and column lineage are the query's.
@@ -60,6 +60,7 @@ def materialized_table(
         freshness: How stale it may get. Under 30 minutes it follows its inputs; from there on, a schedule.
         refresh_mode: Overrides that: 'continuous', 'scheduled', or 'full': scheduled, never incremental.
         cron: The schedule, in UTC. By default it fires at least twice within `freshness`.
+        time_zone: The zone that the query runs in. By default it keeps the one that it was made in.
     """
     fields.table_name("materialized_table", "name", name)
     specs.check_options(name, common, materialized_table)
@@ -67,6 +68,7 @@ def materialized_table(
     mode = refresh_mode and fields.choice(name, "refresh_mode", refresh_mode, MODES)
     stored = Stored(sql, name.partition(".")[0], fresh, mode or ("scheduled" if cron else None))
     with about(name):
+        stored = stored if time_zone is None else stored.in_zone(time_zone)
         layout = Definition(
             primary_key=fields.names(name, "primary_key", primary_key),
             partition_by=fields.names(name, "partition_by", partition_by),
@@ -106,7 +108,7 @@ def materialized_table(
         yield dg.MaterializeResult(
             metadata=metadata,
             data_version=report.data_version(table),
-            check_results=checks.about(context.asset_key, [checks.small_files(crowding(table))]),
+            check_results=checks.about(context.asset_key, [checks.small_files(table)]),
         )
 
     with specs.declaring(name):

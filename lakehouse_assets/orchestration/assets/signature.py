@@ -1,16 +1,14 @@
-"""What a table's function asks for, and a version of its code."""
+"""What a table's function asks for."""
 
-import hashlib
 import inspect
 import typing
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import dagster as dg
 
 from lakehouse_assets import fields
-from lakehouse_assets.orchestration.declarations import In, selected
+from lakehouse_assets.orchestration.declarations import In
 from lakehouse_assets.orchestration.resource import RESOURCE_KEY
 from lakehouse_assets.orchestration.steps import frames
 from storage_core import Table
@@ -90,26 +88,3 @@ def _is_resource(annotation: Any) -> bool:
     if marks and marks == typing.cast("Any", dg.ResourceParam[object]).__metadata__:
         return True
     return isinstance(annotation, type) and issubclass(annotation, dg.ConfigurableResource)
-
-
-def _spelt(mapping: dg.PartitionMapping | None) -> str:
-    """The same in every process, which the repr of a set or of a user's own class is not."""
-    if isinstance(mapping, dg.PartitionMapping) and type(mapping).__module__.startswith("dagster."):
-        return dg.serialize_value(mapping)  # type: ignore[arg-type]
-    return type(mapping).__qualname__ if mapping is not None else ""
-
-
-def fingerprint(function: Callable[..., Any], inputs: Mapping[str, In]) -> str:
-    """It leaves out the decorator, so that a new owner or tag recomputes nothing."""
-    text = getattr(function, "__qualname__", "")
-    with suppress(OSError, TypeError):
-        lines = inspect.getsource(function).splitlines()
-        text = "\n".join(
-            lines[next((at for at, line in enumerate(lines) if line.lstrip().startswith("def ")), 0) :]
-        )
-    read = sorted(
-        (name, one.table, str(one.window), selected(one), one.where, one.changes)
-        for name, one in inputs.items()
-    )
-    mappings = "".join(_spelt(inputs[name].partition_mapping) for name in sorted(inputs))
-    return hashlib.sha256(f"{text}{read}{mappings}".encode()).hexdigest()[:12]

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import wraps
 from typing import Any, TypedDict
 
 import dagster as dg
@@ -14,6 +15,7 @@ from dagster_shared.check import CheckError
 
 from lakehouse_assets import fields
 from lakehouse_assets.orchestration.resource import RESOURCE_KEY
+from lakehouse_assets.orchestration.steps.redaction import redacting
 from storage_core import InvalidInput
 
 # The metadata entry that describes an asset's table. Users of the IO manager write the same one.
@@ -116,7 +118,7 @@ def heartbeat_age(freshness: timedelta) -> timedelta:
 
 
 def assets_definition(
-    compute: Callable[..., Any],
+    compute: Callable[[dg.AssetExecutionContext], Iterator[Any]],
     declaration: object,
     specs: Iterable[dg.AssetSpec],
     options: AssetOptions,
@@ -127,8 +129,13 @@ def assets_definition(
     """Assets that `definitions` can recognise, and that ordinary assets can take as inputs."""
     from lakehouse_assets.orchestration.io_manager import default_io_manager
 
+    @wraps(compute)
+    def step(context: dg.AssetExecutionContext) -> Iterator[Any]:
+        with redacting(context.resources.lakehouse):
+            yield from compute(context)
+
     # The function survives every copy that Dagster makes of a definition.
-    compute.lakehouse_declaration = declaration  # type: ignore[attr-defined]
+    step.lakehouse_declaration = declaration  # type: ignore[attr-defined]
     return dg.multi_asset(
         specs=[spec.with_io_manager_key(LOADER_KEY) for spec in specs],
         resource_defs={LOADER_KEY: default_io_manager},
@@ -138,7 +145,7 @@ def assets_definition(
         op_tags=options.get("op_tags"),
         hooks=options.get("hooks"),
         **more,
-    )(compute)
+    )(step)
 
 
 def declaration_of(assets: dg.AssetsDefinition) -> object:

@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from lakehouse_assets import fields
 from lakehouse_assets.orchestration.assets import specs
-from lakehouse_assets.orchestration.assets.signature import fingerprint, parameters_of
+from lakehouse_assets.orchestration.assets.code_version import fingerprint
+from lakehouse_assets.orchestration.assets.signature import parameters_of
 from lakehouse_assets.orchestration.conditions import data_changed
 from lakehouse_assets.orchestration.declarations import In
 from lakehouse_assets.orchestration.partitions import Columns, Layout, time_dimension
@@ -59,12 +60,13 @@ def table(
         schema: The columns, as 'id BIGINT, name STRING'. Without it the table follows the result.
         mode: 'overwrite' (the default) replaces the run's partitions; 'append' and 'upsert' add to them.
         feed: Makes this one of several assets that each fill some columns of the table.
-        repair_late: How far back from the last partition changed inputs cause a rerun.
+        repair_late: How far back from the last partition changed inputs cause a rerun, and missing
+            partitions are filled. By default every written partition is repaired, and only the last filled.
         freshness: Sets a freshness policy, which passes for as long as the table reflects its inputs.
         auto_refresh: Whether the refresh sensor recomputes the table when its inputs or code change.
         checks: Functions of the result that run before the commit, and can refuse it.
         column_lineage: For a column, those that it is computed from, as 'parameter.column'.
-        code_version: By default, a hash of the function's source and its inputs.
+        code_version: By default, a hash of the function, the project's code that it uses, and its inputs.
     """
     name = fields.table_name("lh.table", "key", key)
     specs.check_options(name, common, table)
@@ -104,8 +106,9 @@ def table(
         _check_inputs(target, inputs, repairs=reach is not None)
         # Only Dagster knows when an ordinary asset changes, so a table that has such deps is left to it.
         safe = target.repeatable or partitions_def is not None or any(one.changes for one in inputs.values())
+        follows = auto_refresh and not common.get("automation_condition")
         chosen = specs.AssetOptions(**common)
-        if others and auto_refresh and safe and not common.get("automation_condition"):
+        if others and follows and safe:
             once = partitions_def is not None and not target.repeatable
             chosen["automation_condition"] = (
                 data_changed() & dg.AutomationCondition.missing() if once else data_changed()
@@ -123,6 +126,7 @@ def table(
                 engine=engine,
                 code=code_version or fingerprint(function, inputs),
                 automatic=bool(auto_refresh and safe and inputs and not chosen.get("automation_condition")),
+                repairs=reach is not None or (follows and target.repeatable),
                 repair_late=reach,
                 freshness=fresh,
                 backfill_policy=backfill_policy
@@ -163,7 +167,7 @@ def _asset(derived: Derived, spec: dg.AssetSpec, options: specs.AssetOptions) ->
         dg.AssetCheckSpec(name, asset=spec.key, description=inspect.getdoc(check), blocking=True)
         for name, check in derived.checks.items()
     ]
-    standard = ["schema_drift", "small_files", *(["late_changes"] if derived.repairs else [])]
+    standard = ["schema_drift", "small_files", *derived.partition_checks]
     return specs.assets_definition(
         compute,
         derived,

@@ -12,6 +12,7 @@ from lakehouse_assets.orchestration.resource import RESOURCE_KEY
 from lakehouse_assets.orchestration.steps import checks, report
 from lakehouse_assets.orchestration.steps.ingest import Sync
 from lakehouse_assets.orchestration.steps.pulse import pulse
+from lakehouse_assets.orchestration.steps.redaction import redacting
 
 _CONFIG = {"repair": dg.Field(bool, default_value=False, description="Mend the rows that differ.")}
 
@@ -48,10 +49,11 @@ def reconciliation(sync: Sync, keys: Mapping[str, dg.AssetKey], pace: Pace) -> d
     def check(context: dg.AssetCheckExecutionContext) -> Iterator[Any]:
         selected = {key.asset_key for key in context.selected_asset_check_keys}
         chosen = [table for table, key in keys.items() if key in selected]
-        with pulse(context.log, f"Reconciling {sync.name}"):
+        lakehouse = context.resources.lakehouse
+        with pulse(context.log, f"Reconciling {sync.name}"), redacting(lakehouse):
             found = sync.call(
                 cdc.reconcile,
-                context.resources.lakehouse.catalog(),
+                lakehouse.catalog(),
                 only=chosen,
                 rejects=sync.rejects,
                 repair=context.op_execution_context.op_config["repair"],
@@ -59,8 +61,10 @@ def reconciliation(sync: Sync, keys: Mapping[str, dg.AssetKey], pace: Pace) -> d
         for table in chosen:
             own = [it for n, it in found.items() if (n if n in sync.tables else UNDECLARED) == table]
             if not any(comparison.error for comparison in own):
-                yield from checks.about(keys[table], [checks.matches_source(own)])
-        report.raise_all([comparison.error for comparison in found.values() if comparison.error])
+                result = checks.matches_source(own, with_keys=bool(lakehouse.preview_rows))
+                yield from checks.about(keys[table], [result])
+        with redacting(lakehouse):
+            report.raise_all([comparison.error for comparison in found.values() if comparison.error])
 
     job = dg.define_asset_job(
         name,

@@ -4,11 +4,15 @@ Both follow from Dagster's own record of runs, so there is no lock to release an
 """
 
 import time
+import zlib
 from collections.abc import Collection, Iterable, Sequence
 from datetime import timedelta
 from functools import cached_property
+from itertools import takewhile
+from typing import NamedTuple, Self
 
 import dagster as dg
+from dagster._core.execution.backfill import BulkActionsFilter, BulkActionStatus
 
 from lakehouse_assets import fields
 
@@ -17,15 +21,47 @@ DUTY_TAG = "lakehouse/duty"
 # Steps log twice a minute. A run this silent was killed together with whatever would have reported it.
 SILENCE = timedelta(minutes=10)
 LONGEST_WAIT = timedelta(minutes=15)
+# How long sensors leave an asset to a backfill that has yet to reach it. One of years must not stop them.
+BACKFILL_PATIENCE = timedelta(hours=1)
 
 _WAITING = [dg.DagsterRunStatus.QUEUED, dg.DagsterRunStatus.NOT_STARTED]
 _RUNNING = [dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
 _FAILED = [dg.DagsterRunStatus.FAILURE, dg.DagsterRunStatus.CANCELED]
-_HISTORY = 20
+_HISTORY = 100
+_CIRCUMSTANCES_TAG = "lakehouse/circumstances"
+_PER_TAG = 100  # PostgreSQL indexes tags, and refuses long ones.
 
 
 def now() -> float:
     return time.time()
+
+
+class Circumstances(NamedTuple):
+    """Checksums of what an asset's run depends on, by which a failure may be known to be mended.
+
+    A new `cause`, such as code, ends a back-off. New `data` comes all the time, so it only shortens one.
+    """
+
+    cause: str
+    data: str
+
+    @classmethod
+    def of(cls, key: dg.AssetKey, cause: object, data: object) -> Self:
+        return cls(*(f"{zlib.crc32(ascii((key.path, it)).encode()):08x}" for it in (cause, data)))
+
+
+def circumstance_tags(found: Sequence[Circumstances]) -> dict[str, str]:
+    starts = range(0, len(found), _PER_TAG)
+    return {
+        f"{_CIRCUMSTANCES_TAG}_{number}": " ".join(map(":".join, found[start : start + _PER_TAG]))
+        for number, start in enumerate(starts)
+    }
+
+
+def _was(record: dg.RunRecord, checksum: str) -> bool:
+    """A run that does not say, such as a schedule's, is taken to have been under the same circumstances."""
+    told = [text for name, text in record.dagster_run.tags.items() if name.startswith(_CIRCUMSTANCES_TAG)]
+    return not told or any(checksum in text for text in told)
 
 
 class Runs:
@@ -42,6 +78,16 @@ class Runs:
         self.now = now()
         # Read before anything else, so that a run which ends during the tick is not launched again.
         unfinished = context.instance.get_run_records(dg.RunsFilter(statuses=_WAITING + _RUNNING), limit=1000)
+        backfills = context.instance.get_backfills(BulkActionsFilter(statuses=[BulkActionStatus.REQUESTED]))
+        self._backfills = {
+            key: backfill.backfill_id
+            for backfill in backfills
+            if (data := backfill.asset_backfill_data)
+            and self.now - backfill.backfill_timestamp < BACKFILL_PATIENCE.total_seconds()
+            for key in (
+                data.target_subset - data.materialized_subset - data.failed_and_downstream_subset
+            ).asset_keys
+        }
         self._live = [record.dagster_run for record in unfinished if self._is_alive(record)]
 
     def _is_alive(self, record: dg.RunRecord) -> bool:
@@ -73,50 +119,62 @@ class Runs:
         }
 
     def writing(self, key: dg.AssetKey) -> str | None:
-        """A reason to wait if the asset is in a run that has not ended."""
-        return f"run {self._writers[key][:8]} is still in flight" if key in self._writers else None
+        """A reason to wait if the asset is in a run that has not ended, or a backfill is coming to it."""
+        if key in self._writers:
+            return f"run {self._writers[key][:8]} is still in flight"
+        return f"backfill {self._backfills[key]} is about to write it" if key in self._backfills else None
 
     def in_flight(self, job: str) -> str | None:
         """A reason to wait if the job has a run that has not ended."""
         run = next((run for run in self._live if run.job_name == job), None)
         return f"run {run.run_id[:8]} is still in flight" if run else None
 
-    def holds_asset(self, job: str, key: dg.AssetKey, interval: timedelta) -> str | None:
-        """A reason not to launch one asset. One that keeps failing does not hold back its neighbours."""
-        if reason := self.writing(key):
-            return reason
+    def failures(self, job: str, key: dg.AssetKey) -> list[dg.RunRecord]:
+        """The sensor's runs that have failed since the asset was last materialized, newest first."""
         if job not in self._failures:
             failed = dg.RunsFilter(statuses=_FAILED, tags={DUTY_TAG: job})
             self._failures[job] = self._context.instance.get_run_records(failed, limit=_HISTORY)
         last = self.materializations.get(key)
-        streak = [
+        return [
             record
             for record in self._failures[job]
             if key in (record.dagster_run.asset_selection or [key])
             and (last is None or last.timestamp < _began(record))
         ]
-        return self._back_off(streak, interval)
+
+    def holds_asset(
+        self, job: str, key: dg.AssetKey, interval: timedelta, now: Circumstances, longest: timedelta
+    ) -> str | None:
+        """A reason not to launch one asset. One that keeps failing does not hold back its neighbours."""
+        if reason := self.writing(key):
+            return reason
+        streak = list(takewhile(lambda record: _was(record, now.cause), self.failures(job, key)))
+        return self._back_off(streak, interval, longest if streak and _was(streak[0], now.data) else interval)
 
     def holds_job(self, job: str, interval: timedelta) -> str | None:
         """A reason not to launch a job."""
         if reason := self.in_flight(job):
             return reason
         streak = []
-        for record in self._context.instance.get_run_records(dg.RunsFilter(job_name=job), limit=_HISTORY):
+        for record in self._context.instance.get_run_records(dg.RunsFilter(job_name=job), limit=20):
             if record.dagster_run.status not in _FAILED:
                 break
             streak.append(record)
-        return self._back_off(streak, interval)
+        return self._back_off(streak, interval, LONGEST_WAIT)
 
-    def _back_off(self, failures: Sequence[dg.RunRecord], interval: timedelta) -> str | None:
+    def _back_off(
+        self, failures: Sequence[dg.RunRecord], interval: timedelta, longest: timedelta
+    ) -> str | None:
         if not failures:
             return None
-        wait = min(interval * 2 ** len(failures), max(LONGEST_WAIT, interval))
+        # The runs of one tick are one attempt.
+        attempts = len({it.dagster_run.tags.get("dagster/tick", it.dagster_run.run_id) for it in failures})
+        wait = min(interval * 2 ** min(attempts, 20), max(longest, 2 * interval))
         left = (failures[0].end_time or _began(failures[0])) + wait.total_seconds() - self.now
         if left <= 0:
             return None
         return (
-            f"run {failures[0].dagster_run.run_id[:8]} did not succeed ({len(failures)} in a row); "
+            f"run {failures[0].dagster_run.run_id[:8]} did not succeed ({attempts} in a row); "
             f"trying again in {fields.spell(timedelta(seconds=left + 1))}"
         )
 

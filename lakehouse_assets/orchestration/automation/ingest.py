@@ -1,22 +1,52 @@
 """Ingest when the source has news."""
 
+import threading
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from datetime import timedelta
 
 import dagster as dg
 
-from lakehouse_assets import fields
+from lakehouse_assets import cdc, fields
 from lakehouse_assets.cdc.spec import UNDECLARED
 from lakehouse_assets.orchestration.automation import audit
+from lakehouse_assets.orchestration.automation.duty import LONGEST_WAIT
 from lakehouse_assets.orchestration.automation.tick import Pace, Tick, asset_job, sensor
 from lakehouse_assets.orchestration.steps import checks, ingest
 from lakehouse_assets.orchestration.steps.ingest import Sync
+from storage_core import Catalog
 
 # Of a table that is behind: since when, and whether its check has been failed for that.
 Waiting = tuple[float, bool]
 
 _SOURCE = ""  # in the state: when the retained log was last reported, and whether it was too much
 _REPORT_SECONDS = 3600
+
+# A look into a database's log takes 3 s, and Dagster gives up on a tick after 60 s, or in places 15 s.
+LONGEST_POLL = timedelta(seconds=8)
+
+
+class _Poller:
+    """Asks the source on a thread of its own, since no client's time-outs bound a whole poll."""
+
+    def __init__(self, sync: Sync) -> None:
+        self._sync = sync
+        self._last: Future[cdc.News] | None = None
+
+    def news(self, catalog: Catalog) -> cdc.News | None:
+        """None if the source has not answered in time, or is still busy with an earlier tick's question."""
+        if self._last and not self._last.done():
+            return None
+        answer = self._last = Future[cdc.News]()
+
+        def ask() -> None:
+            try:
+                answer.set_result(self._sync.poll(catalog))
+            except BaseException as error:  # noqa: BLE001 - the tick raises it
+                answer.set_exception(error)
+
+        threading.Thread(target=ask, name="lakehouse-poll", daemon=True).start()
+        return answer.result() if wait([answer], LONGEST_POLL.total_seconds()).done else None
 
 
 def ingestion(sync: Sync, assets: dg.AssetsDefinition, pace: Pace) -> dg.Definitions:
@@ -30,30 +60,37 @@ def ingestion(sync: Sync, assets: dg.AssetsDefinition, pace: Pace) -> dg.Definit
     if assets.automation_conditions_by_key:
         return dg.Definitions.merge(own, audits)
     pace = replace(pace, interval=max(min(pace.interval, sync.freshness), timedelta(seconds=1)))
+    poller = _Poller(sync)
 
     def evaluate(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         tick = Tick(context, tuple[float, bool], keys.values(), pace)
-        news = sync.poll(tick.catalog)
-        behind = {name if name in sync.tables else UNDECLARED for name in news.tables}
+        # A run has no deadline, so it finds out what a slow source holds, or says why it cannot.
+        answer = poller.news(tick.catalog)
+        news = cdc.News(tables=tuple(keys)) if answer is None else answer
+        behind: dict[str, list[str]] = {}
+        for name in news.tables:
+            behind.setdefault(name if name in sync.tables else UNDECLARED, []).append(name)
         tick.keep_only({_SOURCE, *behind})
         if news.retained_bytes is not None:
             _watch_retained(tick, source, news.retained_bytes, sync.warn_retained)
         busy = tick.runs.in_flight(job.name)
         due = []
-        for name, key in keys.items():
-            if name not in behind:
-                tick.heartbeat(key, sync.freshness)
-                continue
+        for name, key in ((name, key) for name, key in keys.items() if name in behind):
             _watch_lag(tick, name, key, sync.freshness)
             if busy:
                 continue
-            if reason := tick.runs.holds_asset(job.name, key, pace.interval):
+            if reason := _holds(tick, sync, job.name, key, behind[name], news):
                 tick.wait(f"{sync.database}.{name}", reason)
             else:
                 due.append(key)
+        for name in tick.in_turn([name for name in keys if name not in behind]):
+            with tick.looking_at(f"{sync.database}.{name}"):
+                tick.heartbeat(keys[name], sync.freshness)
         if due:
             why = f"the source has changes for {fields.some(len(news.tables), 'table')}"
-            if news.messages:
+            if answer is None:
+                why = f"the source did not say within {fields.spell(LONGEST_POLL)} whether it has changes"
+            elif news.messages:
                 why = f"{fields.some(news.messages, 'message')} unread"
             elif news.files:
                 why = f"{fields.some(news.files, 'file')} with {news.bytes} bytes unread"
@@ -66,6 +103,33 @@ def ingestion(sync: Sync, assets: dg.AssetsDefinition, pace: Pace) -> dg.Definit
     description = f"Launches {job.name} when the source has changes that its tables lack."
     watcher = sensor(f"{job.name}_sensor", description, evaluate, pace, job=job)
     return dg.Definitions.merge(own, audits, dg.Definitions(sensors=[watcher]))
+
+
+def _holds(
+    tick: Tick[Waiting], sync: Sync, job: str, key: dg.AssetKey, tables: list[str], news: cdc.News
+) -> str | None:
+    """A reason not to sync an asset, whose `tables` are behind."""
+    # What stopped a table is mended if its oldest unread change is another. Not every cure shows in a poll.
+    oldest = min((news.since[name] for name in tables if name in news.since), default=None)
+    declared = (
+        sync.tables.get(tables[0], sync.discover),
+        sync.rejects,
+        isinstance(sync.format, str) and sync.format,
+    )
+    reason = tick.holds(
+        job,
+        key,
+        cause=(declared, oldest, news.errors.keys().isdisjoint(tables)),
+        data=(news.files, news.bytes, news.messages),
+        longest=min(LONGEST_WAIT, sync.freshness),
+    )
+    if not reason or tables[0] in sync.tables or tick.runs.writing(key):
+        return reason
+    # One asset stands for all discovered tables, and only those that stopped its last run are to wait.
+    stopped = ingest.stopped_in(
+        tick.context.instance, key, tick.runs.failures(job, key)[0].dagster_run.run_id
+    )
+    return reason if stopped is None or {*tables} <= {*stopped, UNDECLARED} else None
 
 
 def _cheap_checks(context: dg.SensorEvaluationContext, keys: list[dg.AssetKey]) -> list[dg.AssetCheckKey]:

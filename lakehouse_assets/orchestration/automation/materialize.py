@@ -31,7 +31,7 @@ def materializing(name: str, tables: Mapping[dg.AssetKey, Materialized], pace: P
             with tick.looking_at(one.table):
                 if not _is_due(tick, key, one, due):
                     continue
-                if reason := tick.runs.holds_asset(job.name, key, pace.interval):
+                if reason := tick.holds(job.name, key, one.input_keys):
                     tick.wait(one.table, reason)
                 else:
                     due[one.table] = key
@@ -52,7 +52,7 @@ def materializing(name: str, tables: Mapping[dg.AssetKey, Materialized], pace: P
 def _is_due(tick: Tick[bool], key: dg.AssetKey, one: Materialized, due: Mapping[str, dg.AssetKey]) -> bool:
     """A table goes into the same run as its inputs, so that a chain needs one JVM and one tick."""
     if absent := [table for table in one.input_keys if table not in due and tick.table(table) is None]:
-        tick.wait(one.table, f"{absent[0]} does not exist yet")
+        tick.wait(one.table, tick.absent(absent[0]))
         return False
     is_new = tick.table(one.table) is None
     if is_new or (not one.cron and due.keys() & one.input_keys.keys()):

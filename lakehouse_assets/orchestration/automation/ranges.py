@@ -12,6 +12,11 @@ import msgspec
 from lakehouse_assets.orchestration.partitions import dimensions
 from lakehouse_assets.orchestration.steps.ledger import Write
 
+ALL = timedelta.max  # as a reach
+
+# More would only wait in Dagster's queue, which the next tick fills again.
+_RUNS_PER_TICK = 25
+
 
 def recent(
     definition: dg.PartitionsDefinition[Any],
@@ -48,13 +53,11 @@ class Queue(msgspec.Struct, omit_defaults=True):
 
     # Those launched and not written since, longest waiting first, each with a checksum of its last write.
     tried: dict[str, int] = {}
-    retried: bool = False
 
     def forget_written(self, due: Collection[str], written: Mapping[str, Write]) -> None:
         self.tried = {
             k: mark for k, mark in self.tried.items() if k in due and mark == _checksum(written.get(k))
         }
-        self.retried = self.retried and bool(self.tried)
 
     def take(
         self,
@@ -62,20 +65,22 @@ class Queue(msgspec.Struct, omit_defaults=True):
         due: Collection[str],
         written: Mapping[str, Write],
         limit: int | None,
-    ) -> list[str]:
-        """The next run's partitions. New work and retries alternate; retries halve, to isolate a bad one."""
-        fresh = dict.fromkeys(key for key in cells(axes) if key in due and key not in self.tried)
-        self.retried = bool(self.tried) and not (fresh and self.retried)
-        if self.retried:
+    ) -> list[list[str]]:
+        """The partitions of each run to launch: all new work, and one retry, halved to isolate a bad one."""
+        age = {key: place for place, key in enumerate(written)}
+        new = (key for key in cells(axes) if key in due and key not in self.tried)
+        fresh, runs = dict.fromkeys(sorted(new, key=lambda key: age.get(key, -1))), list[list[str]]()
+        while fresh and len(runs) < _RUNS_PER_TICK:
+            runs.append(block(axes, fresh, next(iter(fresh)), limit))
+            for key in runs[-1]:
+                del fresh[key]
+        if self.tried:
             half = max(len(self.tried) // 2, 1)
-            keys = block(axes, self.tried, next(iter(self.tried)), min(half, limit or half))
-        else:
-            age = {key: place for place, key in enumerate(written)}
-            keys = block(axes, fresh, min(fresh, key=lambda key: age.get(key, -1)), limit)
-        for key in keys:
+            runs.append(block(axes, self.tried, next(iter(self.tried)), min(half, limit or half)))
+        for key in (key for keys in runs for key in keys):
             self.tried.pop(key, None)
             self.tried[key] = _checksum(written.get(key))
-        return keys
+        return runs
 
 
 def _checksum(write: Write | None) -> int:

@@ -1,19 +1,20 @@
 """Recompute the tables, and the partitions of tables, whose inputs have changed."""
 
+import zlib
 from collections.abc import Collection, Mapping
 from datetime import timedelta
 from graphlib import TopologicalSorter
-from typing import Any
 
 import dagster as dg
 import msgspec
 
 from lakehouse_assets.orchestration.assets import specs
 from lakehouse_assets.orchestration.automation import ranges
-from lakehouse_assets.orchestration.automation.repair import Trail, follow
+from lakehouse_assets.orchestration.automation.repair import Repair, Trail
 from lakehouse_assets.orchestration.automation.tick import Pace, Tick, asset_job, sensor
-from lakehouse_assets.orchestration.steps import checks, inputs
+from lakehouse_assets.orchestration.steps import checks, staleness
 from lakehouse_assets.orchestration.steps.derive import Derived
+from lakehouse_assets.orchestration.steps.expiry import EXPIRY_TAG, Expired, last_expiries
 from lakehouse_assets.orchestration.steps.ledger import WHOLE, Ledger
 from lakehouse_assets.positions import Seen
 
@@ -25,6 +26,8 @@ class _Hints(msgspec.Struct, omit_defaults=True):
     trails: dict[str, Trail] = {}
     queue: ranges.Queue = msgspec.field(default_factory=ranges.Queue)
     waiting_since: float = 0.0
+    expired: dict[str, Expired] = {}
+    reported: dict[str, int] = {}  # For each failing check, a checksum of what it last said.
 
 
 def refreshing(
@@ -48,7 +51,7 @@ def refreshing(
         assets = keys if first.partitions_def else _with_joined(keys, tables, joined)
         jobs.append(asset_job(job_name, "Recompute tables from their inputs.", assets))
         job_of |= dict.fromkeys(keys, job_name)
-    followed = {key: table for key, table in tables.items() if table.automatic or table.repairs}
+    followed = {key: table for key, table in tables.items() if table.automatic or table.partition_checks}
     if not followed:
         return dg.Definitions(jobs=jobs)
 
@@ -105,7 +108,7 @@ class _Refresh:
                 coming = {self.tables[p].target.table for p in self.parents[key] if p in self.together}
                 absent = [name for name in table.sources if tick.table(name) is None]
                 if absent and (table.target.partitions_def or not coming.issuperset(absent)):
-                    tick.wait(label, f"its input {absent[0]} does not exist yet")
+                    tick.wait(label, f"its input {tick.absent(absent[0])}")
                 elif table.target.partitions_def:
                     self._partitioned(key, table, hints)
                 else:
@@ -127,7 +130,8 @@ class _Refresh:
             why: str | None = f"follows {min(coming)}"
         else:
             last = Ledger.of(self.tick.table(table.target.table), table.target.feed).by_key().get(WHOLE)
-            why = table.outdated(last, {name: self._head(name) for name in table.sources})
+            heads = {name: self._head(name) for name in table.sources}
+            why = table.outdated(last, heads, self.tick.context.instance)
         if why is None:
             hints.waiting_since = 0.0
             self.tick.heartbeat(key, table.freshness)
@@ -135,64 +139,55 @@ class _Refresh:
             self.together[key] = why
 
     def _partitioned(self, key: dg.AssetKey, table: Derived, hints: _Hints) -> None:
-        tick, definition = self.tick, table.target.partitions_def
-        assert definition is not None
+        tick, instance = self.tick, self.tick.context.instance
         ledger = Ledger.of(tick.table(table.target.table), table.target.feed)
-        axes = ranges.recent(definition, table.repair_late, tick.context.instance, tick.runs.now)
-        reach = dict.fromkeys(ranges.cells(axes))
-        written = ledger.by_key()
-        due = self._touched(key, table, hints, ledger, reach) if table.target.repeatable else set()
-        for name in {one.table for one in table.ins.values() if one.repair}:
-            version = self._head(name).data_version
-            read = {k: written[k].inputs.get(name, Seen()) for k in reach if k in written}
-            due |= {k for k, seen in read.items() if seen.data_version != version}
+        repair = Repair(table, ledger, instance, tick.runs.now, tick.deadline)
+        windows = staleness.windows_of(table, key, self.graph, instance)
+        sources = {name: (tick.catalog.table(name), self._head(name)) for name in windows}
+        for name, own in windows.items():
+            repair.note_expiries(*sources[name], own, hints.expired.get(name))
+        trails = {
+            name: repair.follow(*sources[name], windowed, hints.trails.get(name))
+            for name, own in windows.items()
+            if (windowed := [window for window in own if window])
+        }
+        repair.late.save()
+        hints.trails, hints.expired = trails, repair.expired
+        whole = {n: (self._head(n), repair.expired.get(n)) for n, own in windows.items() if None in own}
+        outdated, due = staleness.outdated_partitions(table, ledger, whole, instance, tick.runs.now)
+        due = {one for one in due if not repair.has_lost_rows(one)}
+        due.update(*(trail.marks for trail in trails.values()))
         if table.automatic:
-            missing = reach.keys() - written.keys()
+            missing = repair.recent - repair.written.keys()
             if missing and ledger.forgot:
-                missing -= tick.context.instance.get_materialized_partitions(key)
-            # Inputs that are read whole, and the code, concern only the latest partitions.
-            whole = {n: self._head(n) for n, windows in self._windows(key, table).items() if None in windows}
-            latest = ranges.cells(ranges.recent(definition, None, tick.context.instance, tick.runs.now))
-            stale = {
-                k
-                for k in latest
-                if k in written and table.target.repeatable and table.outdated(written[k], whole)
-            }
-            due |= missing | stale
-        hints.queue.forget_written(due, written)
+                missing -= instance.get_materialized_partitions(key)
+            due |= missing
+        late = checks.late_changes(repair.late.keys() - due, adds_up=not table.target.repeatable)
+        for result in (late, checks.stale_partitions(outdated - due)):
+            self._report(key, hints, result, ledger.count)
+        hints.queue.forget_written(due, repair.written)
         if not due:
             hints.waiting_since = 0.0
-            tick.heartbeat(key, table.freshness)
+            if table.automatic or table.repair_late is not None:
+                tick.heartbeat(key, table.freshness)
         elif self._may_run(key, hints):
             limit = table.backfill_policy.max_partitions_per_run if table.backfill_policy else 1
-            self._launch(key, hints.queue.take(axes, due, written, limit), len(due))
+            tags = {EXPIRY_TAG: last_expiries(sources)}
+            for keys in hints.queue.take(repair.axes, due, repair.written, limit):
+                self._launch(key, keys, len(due), tags)
 
-    def _windows(self, key: dg.AssetKey, table: Derived) -> dict[str, list[inputs.Window | None]]:
-        found: dict[str, list[inputs.Window | None]] = {}
-        for one in table.ins.values():
-            found.setdefault(one.table, []).append(
-                inputs.window_of(one, key, self.graph, self.tick.context.instance)
-            )
-        return found
-
-    def _touched(
-        self, key: dg.AssetKey, table: Derived, hints: _Hints, ledger: Ledger, reach: Mapping[str, Any]
-    ) -> set[str]:
-        trails, late = {}, {}
-        for name, candidates in self._windows(key, table).items():
-            if windows := [window for window in candidates if window]:
-                source, consumer = self.tick.catalog.table(name), table.target.consumer
-                trails[name], late[name] = follow(
-                    source, windows, hints.trails.get(name), ledger, in_reach=reach, consumer=consumer
-                )
-        hints.trails = trails
-        if table.repairs and any(late.values()):
-            self.tick.check(key, checks.late_changes(self.tick.context.instance, table.target, ledger, late))
-        return {name for trail in trails.values() for name in trail.marks}
+    def _report(self, key: dg.AssetKey, hints: _Hints, result: dg.AssetCheckResult, writes: int) -> None:
+        """Report a check when its result changes, and again after a run, which knows less than the sensor."""
+        name = str(result.check_name)
+        mark = 0 if result.passed else zlib.crc32(f"{writes} {result.description} {result.metadata}".encode())
+        if mark != hints.reported.pop(name, 0):
+            self.tick.check(key, result)
+        if mark:
+            hints.reported[name] = mark
 
     def _may_run(self, key: dg.AssetKey, hints: _Hints) -> bool:
         runs, target = self.tick.runs, self.tables[key].target
-        reason = runs.holds_asset(self.job_of[key], key, self.tick.interval)
+        reason = self.tick.holds(self.job_of[key], key, self.tables[key].sources)
         elsewhere = self.launched | self.together.keys() if target.partitions_def else self.launched
         busy = [parent for parent in self.parents[key] if parent in elsewhere or runs.writing(parent)]
         if busy and not reason:
@@ -205,14 +200,14 @@ class _Refresh:
             hints.waiting_since = 0.0
         return reason is None
 
-    def _launch(self, key: dg.AssetKey, keys: list[str], due: int) -> None:
+    def _launch(self, key: dg.AssetKey, keys: list[str], due: int, tags: Mapping[str, str]) -> None:
         why = f"{self.tables[key].target.label}: {len(keys)} of {due} due partitions, {keys[0]} to {keys[-1]}"
         if len(keys) == 1:
-            self.tick.launch(self.job_of[key], why, asset_selection=[key], partition_key=keys[0])
+            self.tick.launch(self.job_of[key], why, asset_selection=[key], partition_key=keys[0], tags=tags)
         else:
             span = {
                 "dagster/asset_partition_range_start": keys[0],
                 "dagster/asset_partition_range_end": keys[-1],
             }
-            self.tick.launch(self.job_of[key], why, asset_selection=[key], tags=span)
+            self.tick.launch(self.job_of[key], why, asset_selection=[key], tags={**tags, **span})
         self.launched.add(key)

@@ -24,7 +24,7 @@ def reindexing(name: str, lookups: Mapping[dg.AssetKey, Lookup], pace: Pace) -> 
             table = lookup.index.name
             with tick.looking_at(table):
                 if tick.table(lookup.index.source) is None:
-                    tick.wait(table, f"{lookup.index.source} does not exist yet")
+                    tick.wait(table, tick.absent(lookup.index.source))
                     continue
                 lag = index.lag(tick.catalog, lookup.index)
                 if lag is None:
@@ -33,7 +33,7 @@ def reindexing(name: str, lookups: Mapping[dg.AssetKey, Lookup], pace: Pace) -> 
                 if lag > lookup.max_lag and not tick.state.get(table):
                     tick.check(key, checks.index_lag(lag, lookup.max_lag))
                 tick.state[table] = lag > lookup.max_lag
-                if reason := tick.runs.holds_asset(job.name, key, pace.interval):
+                if reason := tick.holds(job.name, key, lookup.input_keys):
                     tick.wait(table, reason)
                 else:
                     due.append(key)

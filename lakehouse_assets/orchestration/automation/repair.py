@@ -9,14 +9,23 @@ A run may commit after the sensor has passed the snapshot that it read. The stre
 read again: changes are net, so a row that came and went around it has left no mark.
 """
 
+import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
+import dagster as dg
 import msgspec
 
+from lakehouse_assets.orchestration.automation import ranges
+from lakehouse_assets.orchestration.partitions import time_window
+from lakehouse_assets.orchestration.steps.derive import Derived
+from lakehouse_assets.orchestration.steps.expiry import Expired, between_expiries, examine
 from lakehouse_assets.orchestration.steps.inputs import Window
 from lakehouse_assets.orchestration.steps.ledger import Ledger, Write
+from lakehouse_assets.orchestration.steps.staleness import LateChanges
 from lakehouse_assets.positions import Seen
 from storage_core import NotFound, Table, Unavailable, Unsupported
 
@@ -30,45 +39,173 @@ class Trail(msgspec.Struct, array_like=True):
     writes: int = 0  # How many writes the reader had made.
 
 
-def follow(
-    source: Table,
-    windows: Sequence[Window],
-    trail: Trail | None,
-    ledger: Ledger,
-    *,
-    in_reach: Collection[str],
-    consumer: str,
-) -> tuple[Trail, dict[str, int]]:
-    """The trail up to the latest snapshot, and the written partitions out of reach that were touched."""
-    head, written = Seen.latest(source), ledger.by_key()
-    read_at = {key: _read_at(write, source.name, head) for key, write in written.items()}
-    held = source.consumers().get(consumer)
-    furthest = max(read_at.values(), default=0)
-    if trail is None or furthest < trail.furthest or ledger.count < trail.writes:
-        oldest = min((read_at[key] for key in in_reach if key in read_at), default=head.snapshot)
-        trail = Trail(_state(source, held if held and trail is None else oldest), {}, writes=ledger.count)
-    marks = dict(trail.marks)
-    stretches = list(_passed(source, windows, trail.checked, head, ledger.since(trail.writes)))
-    if trail.checked.data_version != head.data_version:
-        checked = trail.checked.resume_from(source, consumer)
-        stretches += _stretches(source, windows, checked, head, read_at, in_reach)
-    for start, end, touched in stretches:
-        marks |= {key: (marks.get(key, (start,))[0], end) for key in touched if read_at.get(key, 0) < end}
-    marks = {key: mark for key, mark in marks.items() if read_at.get(key, 0) < mark[1]}
-    late = {key: end for key, (_, end) in marks.items() if key not in in_reach and key in written}
-    marks = {key: mark for key, mark in marks.items() if key in in_reach}
-    needed = min((start for start, _ in marks.values()), default=head.snapshot)
-    if needed and needed != held:
-        with suppress(Unavailable, Unsupported):  # Another team's table may be ours to read only.
-            _hold(source, consumer, needed, head.snapshot)
-    return Trail(head, marks, furthest, ledger.count), late
+class _Stretch(NamedTuple):
+    start: int
+    end: int
+    keys: Collection[str]
+    compared: bool  # If not, `keys` are all that it may have touched.
 
 
-def _state(source: Table, snapshot: int) -> Seen:
+class Repair:
+    """One partitioned table during one tick. `deadline` is on the monotonic clock."""
+
+    def __init__(
+        self, table: Derived, ledger: Ledger, instance: dg.DagsterInstance, now: float, deadline: float
+    ) -> None:
+        assert table.target.partitions_def is not None
+        self.table, self.ledger, self.written = table, ledger, ledger.by_key()
+        self.definition, self.instance, self.now = table.target.partitions_def, instance, now
+        self.deadline = deadline
+        self.recent = set(ranges.cells(ranges.recent(self.definition, table.repair_late, instance, now)))
+        self.late = LateChanges(instance, table.target.label, ledger)
+        self.expired: dict[str, Expired] = {}
+
+    @cached_property
+    def axes(self) -> list[list[str]]:
+        return ranges.recent(self.definition, ranges.ALL, self.instance, self.now)
+
+    @cached_property
+    def _candidates(self) -> set[str]:
+        """The partitions that a change matters to. A full ledger no longer says which are written."""
+        defined = set(ranges.cells(self.axes))
+        return defined if self.ledger.forgot else self.recent | (defined & self.written.keys())
+
+    def note_expiries(
+        self, source: Table, head: Seen, windows: Sequence[Window | None], known: Expired | None
+    ) -> None:
+        """Learn which partitions have lost rows of an input. It comes before `follow`."""
+
+        def reached(snapshot: int) -> float | None:
+            found = set[str]()
+            for window in windows:
+                among = list(self._candidates)
+                keys = window.touched(source, snapshot - 1, snapshot, among) if window else None
+                if keys is None:
+                    return None
+                found |= keys & self._candidates
+            spans = (time_window(self.definition, key) for key in found)
+            return max((span.end.timestamp() for span in spans if span), default=0.0)
+
+        timely = lambda snapshot: reached(snapshot) if time.monotonic() < self.deadline else None  # noqa: E731
+        if found := examine(source, head, known, timely):
+            self.expired[source.name] = found
+
+    def has_lost_rows(self, key: str, *, touched: bool = False) -> bool:
+        """Whether a rerun might lack rows that the partition was built from, because they have expired.
+
+        A partition without a time is never old, so it still follows the changes that have `touched` it.
+        """
+        if not self.expired or not self._is_written(key):
+            return False
+        span, inputs = time_window(self.definition, key), self.written.get(key, Write((), {})).inputs
+        return any(
+            inputs.get(name, Seen()).snapshot < lost.snapshot
+            and (span.start.timestamp() < lost.until if span else not touched)
+            for name, lost in self.expired.items()
+        )
+
+    def follow(self, source: Table, head: Seen, windows: Sequence[Window], trail: Trail | None) -> Trail:
+        """The trail, taken on towards `head`. Touched partitions that are not to be rerun go to `late`."""
+        ledger, consumer = self.ledger, self.table.target.consumer
+        read_at = {key: _read_at(write, source.name, head) for key, write in self.written.items()}
+        held, furthest = source.consumers().get(consumer), max(read_at.values(), default=0)
+        rolled_back = trail is not None and (furthest < trail.furthest or ledger.count < trail.writes)
+        resumable = _state(source, held) if held and not rolled_back else None
+        # Without notes, a trail and a consumer vouch only for the recent partitions.
+        if rolled_back or not (self.late.kept or (trail and self.table.repair_late is not None)):
+            trail = None
+        elif trail is None and resumable:
+            trail = Trail(resumable, {}, writes=ledger.count)
+        marks, checked = dict(trail.marks) if trail else {}, head
+        stretches = list(self._passed(source, windows, trail, head)) if trail else []
+        if trail is None or trail.checked.data_version != head.data_version:
+            start = trail.checked.resume_from(source, consumer) if trail else None
+            if start is None:
+                start, lost = self._oldest(source, head, None if trail else resumable)
+                stretches.append(_Stretch(0, head.snapshot, lost, compared=False))
+            # Changes are net, so a stretch must not span a snapshot that some partition was computed from.
+            stops = {at for at in read_at.values() if start < at < head.snapshot and _state(source, at)}
+            for begin, end in pairwise(sorted({start, *stops, head.snapshot})):
+                stretches.append(self._compare(source, windows, begin, end, self._candidates))
+                if end < head.snapshot and time.monotonic() > self.deadline:
+                    checked = Seen.at(source, end)
+                    break
+        late: dict[str, int] = {}
+        for start, end, keys, compared in stretches:
+            for key in (key for key in keys if read_at.get(key, 0) < end):
+                if compared or (key in self.recent and not self.has_lost_rows(key)):
+                    first, last = marks.get(key, (start, end))
+                    marks[key] = (min(first, start), max(last, end) if last <= head.snapshot else end)
+                else:
+                    late[key] = max(end, late.get(key, 0))
+        marks = {key: mark for key, mark in marks.items() if read_at.get(key, 0) < mark[1]}
+        for key in [key for key in marks if not self._reruns(key)]:
+            late[key] = max(marks.pop(key)[1], late.get(key, 0))
+        self.late.note(source.name, {key: end for key, end in late.items() if self._is_written(key)})
+        needed = min([checked.snapshot, *(start for start, _ in marks.values())])
+        if needed and needed != held:
+            with suppress(Unavailable, Unsupported):  # Another team's table may be ours to read only.
+                _hold(source, consumer, needed, checked.snapshot)
+        return Trail(checked, marks, furthest, ledger.count)
+
+    def _is_written(self, key: str) -> bool:
+        return key in self.written or self.ledger.forgot
+
+    def _reruns(self, key: str) -> bool:
+        if not self.table.repairs or self.has_lost_rows(key, touched=True):
+            return False
+        return key in self.recent or (self.table.repair_late is None and key in self._candidates)
+
+    def _oldest(self, source: Table, head: Seen, held: Seen | None) -> tuple[int, set[str]]:
+        """The oldest kept snapshot that some partition lags from, and the partitions whose own is gone."""
+        kept, lost = [held.snapshot if held else head.snapshot], set[str]()
+        for write in self.ledger.writes:
+            seen = write.inputs.get(source.name, Seen())
+            if seen.data_version == head.data_version:
+                continue
+            if (snapshot := seen.resume_from(source, self.table.target.consumer)) is None:
+                lost.update(write.keys)
+            else:
+                kept.append(snapshot)
+        return min(kept), lost and (lost & self._candidates) - (self.recent if held else set())
+
+    def _passed(
+        self, source: Table, windows: Sequence[Window], trail: Trail, head: Seen
+    ) -> Iterator[_Stretch]:
+        """For new writes that read the input before the trail's end, their partitions that changed since."""
+        behind: dict[int, set[str]] = {}
+        checked = trail.checked
+        for write in self.ledger.since(trail.writes):
+            seen, start = write.inputs.get(source.name), _read_at(write, source.name, head)
+            if (
+                seen
+                and seen.data_version != checked.data_version
+                and start < checked.snapshot <= head.snapshot
+            ):
+                behind.setdefault(start, set()).update(write.keys)
+        for start, keys in behind.items():
+            yield self._compare(source, windows, start, checked.snapshot, keys)
+
+    def _compare(
+        self, source: Table, windows: Sequence[Window], start: int, end: int, among: set[str]
+    ) -> _Stretch:
+        found = set[str]()
+        try:
+            for low, high in between_expiries(source, start, end):
+                for window in windows:
+                    if (keys := window.touched(source, low, high, list(among))) is None:
+                        return _Stretch(start, end, among, compared=False)
+                    found |= keys
+        except NotFound:
+            return _Stretch(start, end, among, compared=False)
+        return _Stretch(start, end, found & among, compared=True)
+
+
+def _state(source: Table, snapshot: int) -> Seen | None:
     try:
         return Seen.at(source, snapshot)
     except NotFound:
-        return Seen(snapshot, "gone", "gone")
+        return None
 
 
 def _hold(source: Table, consumer: str, snapshot: int, head: int) -> None:
@@ -82,37 +219,3 @@ def _read_at(write: Write, source: str, head: Seen) -> int:
     """The snapshot that a write read, or 0 if that was of an earlier table of this name."""
     seen = write.inputs.get(source, Seen())
     return seen.snapshot if seen.snapshot < head.snapshot or seen.uuid == head.uuid else 0
-
-
-def _passed(
-    source: Table, windows: Sequence[Window], checked: Seen, head: Seen, writes: Sequence[Write]
-) -> Iterator[tuple[int, int, Collection[str]]]:
-    """For new writes that read the input before `checked`, their partitions that changed in between."""
-    behind: dict[int, set[str]] = {}
-    for write in writes:
-        seen, start = write.inputs.get(source.name), _read_at(write, source.name, head)
-        if seen and seen.data_version != checked.data_version and start < checked.snapshot <= head.snapshot:
-            behind.setdefault(start, set()).update(write.keys)
-    for start, keys in behind.items():
-        for window in windows:
-            found = window.touched(source, start, checked.snapshot, list(keys))
-            yield start, checked.snapshot, keys if found is None else keys & found
-
-
-def _stretches(
-    source: Table,
-    windows: Sequence[Window],
-    checked: int | None,
-    head: Seen,
-    read_at: dict[str, int],
-    in_reach: Collection[str],
-) -> Iterator[tuple[int, int, Collection[str]]]:
-    if checked is None:
-        yield 0, head.snapshot, in_reach
-        return
-    # Changes are net, so a stretch must not span a snapshot that some partition was computed from.
-    stops = {snapshot for snapshot in read_at.values() if checked < snapshot < head.snapshot}
-    candidates = list({*in_reach, *read_at})
-    for start, end in pairwise(sorted({checked, *stops, head.snapshot})):
-        found = [window.touched(source, start, end, candidates) for window in windows]
-        yield start, end, {key for keys in found for key in (in_reach if keys is None else keys)}

@@ -1,10 +1,11 @@
 """What one evaluation of a sensor gathers: runs, events, and the reasons for what it did not do."""
 
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import dagster as dg
@@ -12,10 +13,19 @@ import msgspec
 
 from lakehouse_assets import fields
 from lakehouse_assets.orchestration.assets import specs
-from lakehouse_assets.orchestration.automation.duty import DUTY_TAG, Runs
+from lakehouse_assets.orchestration.automation.duty import (
+    DUTY_TAG,
+    LONGEST_WAIT,
+    Circumstances,
+    Runs,
+    circumstance_tags,
+)
 from lakehouse_assets.orchestration.resource import RESOURCE_KEY, Lakehouse
 from lakehouse_assets.orchestration.steps import report
+from lakehouse_assets.orchestration.steps.redaction import redacted
 from storage_core import LakehouseError, Table
+from storage_core.engine import definition
+from storage_core.errors import suggest
 
 State = TypeVar("State")
 Item = TypeVar("Item")
@@ -23,7 +33,9 @@ Item = TypeVar("Item")
 # Well inside the 60 s, or on some deployments 15 s, after which Dagster gives up on a tick.
 BUDGET = timedelta(seconds=4)
 
+_COLUMNS = "dagster/column_schema"
 _SHOWN_REASONS = 8
+_COUNTED_RECORDS = 1_000_000  # A tick has no time to merge more.
 
 
 @dataclass(frozen=True)
@@ -59,7 +71,9 @@ class Tick(Generic[State]):
         self._reasons: list[str] = []
         self._repeated: set[dg.AssetKey] = set()
         self._tables: dict[str, Table | None] = {}
-        self._deadline = time.monotonic() + BUDGET.total_seconds()
+        self._circumstances: dict[dg.AssetKey, Circumstances] = {}
+        self.count_up_to = min(_COUNTED_RECORDS, self.lakehouse.count_rows_up_to)
+        self.deadline = time.monotonic() + BUDGET.total_seconds()
         try:
             self._cursor = msgspec.json.decode(context.cursor or "{}", type=_Cursor[state])  # type: ignore[valid-type]
         except msgspec.DecodeError:
@@ -77,7 +91,7 @@ class Tick(Generic[State]):
         start, self._cursor.resume = self._cursor.resume, 0
         for offset in range(len(items)):
             at = (start + offset) % len(items)
-            if offset and time.monotonic() > self._deadline:
+            if offset and time.monotonic() > self.deadline:
                 self._cursor.resume = at
                 self.wait(fields.some(len(items) - offset, "table"), "left for the next tick")
                 return
@@ -93,15 +107,54 @@ class Tick(Generic[State]):
         try:
             yield
         except (LakehouseError, dg.DagsterError) as error:
-            self.context.log.warning("%s", error)
-            self.wait(name, f"could not be examined: {error}")
+            self.context.log.warning("%s", told := redacted(self.lakehouse, str(error)))
+            self.wait(name, f"could not be examined: {told}")
+
+    def absent(self, name: str) -> str:
+        """That a table does not exist, and which one may have been meant."""
+        hint = suggest(name, self._names)
+        return f"{name} does not exist yet" + (f". {hint}" if hint.startswith("Did you mean") else "")
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return list(self.catalog.tables())
+
+    def _node(self, key: dg.AssetKey) -> Any:
+        repository = self.context.repository_def
+        return repository.asset_graph.get(key) if repository else None
+
+    def holds(
+        self,
+        job: str,
+        key: dg.AssetKey,
+        inputs: Iterable[str] = (),
+        *,
+        cause: object = None,
+        data: object = None,
+        longest: timedelta = LONGEST_WAIT,
+    ) -> str | None:
+        """A reason not to launch an asset. `cause` and `data` add to its declaration and its `inputs`."""
+        node, tables = self._node(key), [self.table(name) for name in inputs]
+        declared = node and (node.code_version, specs.settings_of(node.metadata), node.metadata.get(_COLUMNS))
+        schemas, versions = (
+            [it and definition(it).id for it in tables],
+            [it and it.data_version() for it in tables],
+        )
+        now = self._circumstances[key] = Circumstances.of(key, (declared, schemas, cause), (versions, data))
+        return self.runs.holds_asset(job, key, self.interval, now, longest)
 
     def wait(self, what: str, reason: str) -> None:
         self._reasons.append(f"{what}: {reason}")
 
     def launch(self, job: str, why: str, *, tags: Mapping[str, str] | None = None, **request: Any) -> None:
         self.context.log.info("Launching %s: %s", job, why)
-        self._requests.append(dg.RunRequest(job_name=job, tags={DUTY_TAG: job, **(tags or {})}, **request))
+        known = [
+            self._circumstances[key]
+            for key in request.get("asset_selection", ())
+            if key in self._circumstances
+        ]
+        tags = {DUTY_TAG: job, **circumstance_tags(known), **(tags or {})}
+        self._requests.append(dg.RunRequest(job_name=job, tags=tags, **request))
 
     def check(self, key: dg.AssetKey, result: dg.AssetCheckResult) -> None:
         self.events.append(report.evaluation(key, result))
@@ -112,7 +165,12 @@ class Tick(Generic[State]):
         if freshness is None or not (last and last.asset_materialization) or self.runs.writing(key):
             return
         if self.runs.now - last.timestamp >= specs.heartbeat_age(freshness).total_seconds():
-            self.events.append(report.repeated(last.asset_materialization))
+            settings = specs.settings_of(node.metadata) if (node := self._node(key)) else {}
+            table = self.table(settings["table"]) if "table" in settings else None
+            whole = not (last.asset_materialization.partition or settings.get("feed"))
+            self.events.append(
+                report.repeated(last.asset_materialization, table, count_up_to=self.count_up_to, whole=whole)
+            )
             self._repeated.add(key)
 
     def _repeated_checks(self) -> list[dg.AssetCheckEvaluation]:

@@ -8,8 +8,6 @@ from lakehouse_assets import fields
 from lakehouse_assets.orchestration.automation.tick import Pace, Tick, sensor
 from lakehouse_assets.orchestration.steps import report
 
-_COUNTED_RECORDS = 1_000_000  # A tick has no time to merge more.
-
 
 def watching(name: str, tables: Mapping[dg.AssetKey, str], pace: Pace) -> dg.SensorDefinition:
     def evaluate(context: dg.SensorEvaluationContext) -> dg.SensorResult:
@@ -23,12 +21,11 @@ def watching(name: str, tables: Mapping[dg.AssetKey, str], pace: Pace) -> dg.Sen
                 known = last.asset_materialization if last else None
                 if known and (known.tags or {}).get(report.DATA_VERSION_TAG) == version:
                     continue
-                limit = min(_COUNTED_RECORDS, tick.lakehouse.count_rows_up_to)
                 tick.events.append(
                     dg.AssetMaterialization(
                         key,
                         description="Found in the table: no run of this Dagster instance reported it.",
-                        metadata=report.facts(table, count_up_to=limit),
+                        metadata=report.facts(table, count_up_to=tick.count_up_to),
                         tags={report.DATA_VERSION_TAG: version, report.USER_VERSION_TAG: "true"},
                     )
                 )

@@ -1,7 +1,7 @@
 """The built-in asset checks. All are warnings but `matches_source`, which alone means that rows are wrong."""
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -9,20 +9,21 @@ import dagster as dg
 
 from lakehouse_assets import fields
 from lakehouse_assets.cdc import Comparison
-from lakehouse_assets.orchestration.steps.ledger import Ledger
-from lakehouse_assets.orchestration.steps.target import Target
-from lakehouse_assets.positions import Seen
-from lakehouse_assets.upkeep.crowding import Crowding
+from lakehouse_assets.cdc.results import DIFFERENCE
+from lakehouse_assets.upkeep.crowding import Crowding, crowding
+from lakehouse_assets.upkeep.policy import COMPACT_AT
+from storage_core import Table
 
 DESCRIPTIONS = {
     "source_lag": "No change has waited in the source for longer than the sync's freshness.",
     "schema_drift": "The last write had the columns and types that the table had.",
-    "small_files": "No bucket is due for compaction.",
+    "small_files": "No bucket has more files than its writers would leave uncompacted.",
     "rejected_rows": "The rejects table holds no message of this table.",
     "matches_source": "The table had exactly the source's rows when they were last compared.",
     "retained_log": "The source keeps no more log for the sync than warn_retained.",
     "index_lag": "The index has not lagged its table for longer than max_lag.",
-    "late_changes": "No written partition beyond the reach of repair_late has had its inputs changed.",
+    "late_changes": "No written partition lacks a change to its rows that will not be repaired.",
+    "stale_partitions": "No partition was built by older code, or from an older version of a whole input.",
 }
 
 _LISTED = 20
@@ -69,7 +70,10 @@ def retained_log(size: int | None, limit: int) -> dg.AssetCheckResult:
     return _result("retained_log", problem if size > limit else None, kept, retained_bytes=size)
 
 
-def matches_source(found: Sequence[Comparison]) -> dg.AssetCheckResult:
+def matches_source(found: Sequence[Comparison], *, with_keys: bool) -> dg.AssetCheckResult:
+    found = (
+        found if with_keys else [replace(it, keys=it.keys and it.keys.select([DIFFERENCE])) for it in found]
+    )
     told = " ".join([str(it) for it in found if it.differences or not it.complete][:_LISTED])
     counts = ("source_rows", "table_rows", "missing", "extra", "changed", "repaired", "unsettled")
     return dg.AssetCheckResult(
@@ -87,55 +91,43 @@ def index_lag(lag: timedelta, limit: timedelta) -> dg.AssetCheckResult:
     return _result("index_lag", problem if lag > limit else None, fine, lag_seconds=lag.total_seconds())
 
 
-def schema_drift(drift: Sequence[str]) -> dg.AssetCheckResult:
+def schema_drift(drift: Sequence[str], **metadata: Any) -> dg.AssetCheckResult:
     problem = f"Columns changed: {'; '.join(drift[:_LISTED])}." if drift else None
-    return _result("schema_drift", problem, "The columns are as they were.", changes=len(drift))
+    return _result("schema_drift", problem, "The columns are as they were.", changes=len(drift), **metadata)
 
 
-def small_files(crowding: Crowding) -> dg.AssetCheckResult:
-    problem = f"{crowding.files_due} of {crowding.files} files are due for compaction. See `lh.maintenance`."
-    fine = "No bucket is due for compaction."
+def small_files(table: Table | Crowding | None) -> dg.AssetCheckResult:
+    """By the table's own options. A bucket that has reached `compact_at` is routine work for the sensor."""
+    found = table if isinstance(table, Crowding) else crowding(table, {COMPACT_AT: None})
+    problem = f"{found.files_due} of {found.files} files are due for compaction. See `lh.maintenance`."
+    fine = "No bucket is overdue for compaction."
     return _result(
         "small_files",
-        problem if crowding.files_due else None,
+        problem if found.files_due else None,
         fine,
-        files=crowding.files,
-        files_due=crowding.files_due,
+        files=found.files,
+        files_due=found.files_due,
     )
 
 
-def late_changes(
-    instance: dg.DagsterInstance,
-    target: Target,
-    ledger: Ledger,
-    found: Mapping[str, Mapping[str, int]] | None = None,
-) -> dg.AssetCheckResult:
-    """`found` has, by input and partition, the snapshot of each newly seen change that came too late.
-
-    They are noted in the instance, where both the sensor and the asset's own step can see them, until a write
-    of the partition has read that snapshot.
-    """
-    slot, written = f"lakehouse/late_changes/{target.label}", ledger.by_key()
-    stored = instance.daemon_cursor_storage.get_cursor_values({slot}).get(slot, "{}")
-    noted: dict[str, dict[str, int]] = json.loads(stored)
-    for name, marks in (found or {}).items():
-        noted.setdefault(name, {}).update(marks)
-    still = {
-        name: {
-            k: at
-            for k, at in marks.items()
-            if k in written and written[k].inputs.get(name, Seen()).snapshot < at
-        }
-        for name, marks in noted.items()
-    }
-    if found:
-        instance.daemon_cursor_storage.set_cursor_values({slot: json.dumps(still)})
-    keys = sorted({key for marks in still.values() for key in marks})
-    listed = ", ".join(keys[:_LISTED]) + (", ..." if len(keys) > _LISTED else "")
-    problem = f"Changes came too late to be repaired for {listed}. Backfill these partitions."
-    return _result(
-        "late_changes",
-        problem if keys else None,
-        "No partition is known to be out of date.",
-        partitions=len(keys),
+def late_changes(keys: Collection[str], *, adds_up: bool) -> dg.AssetCheckResult:
+    cure = "Delete the rows of these partitions and backfill them" if adds_up else "Backfill these partitions"
+    problem = (
+        f"Changes came too late to be repaired, or could not be compared, for {_listed(keys)}. "
+        f"{cure}, if their inputs have not expired."
     )
+    fine = "No partition is known to be out of date."
+    return _result("late_changes", problem if keys else None, fine, partitions=len(keys))
+
+
+def stale_partitions(keys: Collection[str]) -> dg.AssetCheckResult:
+    problem = (
+        f"The code, or an input that is read whole, has changed since the last run for {_listed(keys)}. "
+        "Backfill these partitions to apply that, if their inputs have not expired."
+    )
+    fine = "No partition was built from anything older."
+    return _result("stale_partitions", problem if keys else None, fine, partitions=len(keys))
+
+
+def _listed(keys: Collection[str]) -> str:
+    return ", ".join(sorted(keys)[:_LISTED]) + (", ..." if len(keys) > _LISTED else "")

@@ -1,6 +1,6 @@
 """The step of an `@lh.table`: read the inputs, call the function, check the result, commit it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,20 +10,22 @@ from typing import Any
 import dagster as dg
 
 from lakehouse_assets.orchestration.assets import specs
+from lakehouse_assets.orchestration.automation import duty
 from lakehouse_assets.orchestration.automation.duty import DUTY_TAG
 from lakehouse_assets.orchestration.declarations import In
 from lakehouse_assets.orchestration.partitions import time_dimension
-from lakehouse_assets.orchestration.steps import checks, frames, publish, report
+from lakehouse_assets.orchestration.steps import checks, expiry, frames, publish, report, staleness
 from lakehouse_assets.orchestration.steps.inputs import Reads, window_of
 from lakehouse_assets.orchestration.steps.ledger import WHOLE, Ledger, Write
 from lakehouse_assets.orchestration.steps.pulse import pulse
 from lakehouse_assets.orchestration.steps.session import borrowed
 from lakehouse_assets.orchestration.steps.target import Target
 from lakehouse_assets.positions import Seen
-from lakehouse_assets.upkeep.crowding import crowding
 from storage_core import CommitConflict, InvalidInput
 
 Check = Callable[[Any], bool | dg.AssetCheckResult]
+
+HELPERS = "+helpers."  # In a code version, it joins the hash of the function to that of what it uses.
 
 _ATTEMPTS = 3
 
@@ -42,6 +44,7 @@ class Derived:
     engine: str
     code: str
     automatic: bool
+    repairs: bool  # Whether the sensor reruns the partitions that changes touch.
     repair_late: timedelta | None
     freshness: timedelta | None
     backfill_policy: dg.BackfillPolicy | None
@@ -51,17 +54,37 @@ class Derived:
         return list(self.input_keys)
 
     @property
-    def repairs(self) -> bool:
-        return self.repair_late is not None
+    def partition_checks(self) -> list[str]:
+        """The names of the checks that tell of its stale partitions."""
+        if self.target.partitions_def is None or not self.ins:
+            return []
+        return ["late_changes", *(["stale_partitions"] if self.target.repeatable else [])]
 
-    def outdated(self, last: Write | None, inputs: Mapping[str, Seen]) -> str | None:
+    def current_codes(self, written: Collection[str | None], instance: dg.DagsterInstance) -> set[str]:
+        """The code versions that stand for today's code, among those of some writes.
+
+        An earlier release hashed the function without its helpers. They are taken to be as first seen here.
+        """
+        own, _, helpers = self.code.rpartition(HELPERS)
+        if not helpers or not own or own not in written:
+            return {self.code}
+        storage, slot = instance.daemon_cursor_storage, f"lakehouse/helpers/{self.target.label}/{own}"
+        if (first := storage.get_cursor_values({slot}).get(slot)) is None:
+            storage.set_cursor_values({slot: (first := helpers)})
+        return {self.code, own} if first == helpers else {self.code}
+
+    def outdated(
+        self, last: Write | None, inputs: Mapping[str, Seen], instance: dg.DagsterInstance
+    ) -> str | None:
         """Why a write no longer stands for these inputs and this code."""
         if last is None:
             return "it has not been computed"
         for name, seen in inputs.items():
             if last.inputs.get(name, Seen()).data_version != seen.data_version:
                 return f"{name} has changed"
-        return "its code has changed" if self.target.repeatable and last.code != self.code else None
+        if self.target.repeatable and last.code not in self.current_codes([last.code], instance):
+            return "its code has changed"
+        return None
 
 
 def derive(table: Derived, context: dg.AssetExecutionContext) -> Iterator[Any]:
@@ -90,9 +113,9 @@ def derive(table: Derived, context: dg.AssetExecutionContext) -> Iterator[Any]:
             )
         metadata, by_partition = report.outcome(lakehouse, target, done, keys, reads.seen)
         verdicts = step.verdicts or [_standing(context, name) for name in table.checks]
-        results = [*verdicts, checks.schema_drift(done.drift), checks.small_files(crowding(done.table))]
-        if table.repairs:
-            results.append(checks.late_changes(context.instance, target, Ledger.of(done.table, target.feed)))
+        results = [*verdicts, checks.schema_drift(done.drift), checks.small_files(done.table)]
+        if table.partition_checks:
+            results += _stale(table, context, reads, Ledger.of(done.table, target.feed))
     for partition, own in by_partition.items():
         context.add_asset_metadata(own, partition_key=partition)
     yield dg.MaterializeResult(
@@ -100,6 +123,22 @@ def derive(table: Derived, context: dg.AssetExecutionContext) -> Iterator[Any]:
         data_version=report.data_version(done.table),
         check_results=checks.about(key, results),
     )
+
+
+def _stale(
+    table: Derived, context: dg.AssetExecutionContext, reads: Reads, ledger: Ledger
+) -> Iterator[dg.AssetCheckResult]:
+    instance, graph = context.instance, context.job_def.asset_layer.asset_graph
+    late = staleness.LateChanges(instance, table.target.label, ledger)
+    yield checks.late_changes(late.keys(), adds_up=not table.target.repeatable)
+    if table.target.repeatable:
+        whole = {}
+        for name, windows in staleness.windows_of(table, context.asset_key, graph, instance).items():
+            if None in windows:
+                head = Seen.latest(source := reads.catalog.table(name))
+                whole[name] = (head, expiry.examine(source, head))
+        outdated, due = staleness.outdated_partitions(table, ledger, whole, instance, duty.now())
+        yield checks.stale_partitions(outdated - due)
 
 
 def _blocks(verdict: dg.AssetCheckResult | dg.AssetCheckEvaluation) -> bool:
@@ -137,13 +176,20 @@ class _Step:
             return done
         for name in table.sources:
             reads.pin(name)
+        if launched_after := self.context.run.tags.get(expiry.EXPIRY_TAG):
+            sources = {name: (reads.catalog.table(name), seen) for name, seen in reads.seen.items()}
+            if expiry.last_expiries(sources) != launched_after:
+                raise CommitConflict(
+                    f"{target.table}: an input has expired rows since this run was asked for, so nothing "
+                    "was committed. The sensor will ask again for the partitions that have lost none."
+                )
         # A sensor launches a whole chain of tables before it can know that the first will change.
         written, by_sensor = reads.ledger(target).by_key(), DUTY_TAG in self.context.run.tags
         if (
             by_sensor
             and table.automatic
             and self.keys == [WHOLE]
-            and not table.outdated(written.get(WHOLE), reads.seen)
+            and not table.outdated(written.get(WHOLE), reads.seen, self.context.instance)
         ):
             return publish.Published(stored, note="Its inputs and code had not changed.")
         # Where rows add up, a sensor asks only for unwritten partitions, but may take a live run for dead.

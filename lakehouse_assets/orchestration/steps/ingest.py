@@ -3,24 +3,26 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import dagster as dg
 
 from lakehouse_assets import cdc, fields
 from lakehouse_assets.cdc.address import Address
+from lakehouse_assets.cdc.databases.state import Stored
 from lakehouse_assets.cdc.spec import UNDECLARED
 from lakehouse_assets.orchestration.assets import specs
 from lakehouse_assets.orchestration.resource import Lakehouse, from_environment
 from lakehouse_assets.orchestration.steps import checks, report
 from lakehouse_assets.orchestration.steps.pulse import pulse
-from lakehouse_assets.upkeep.crowding import crowding
+from lakehouse_assets.orchestration.steps.redaction import redacted
 from storage_core import Catalog, Table
 from storage_core.engine import definition
 from storage_core.read.sql_text import literal
 
 DISCOVERS = "lakehouse/discovers"  # in the metadata of the asset that stands for all discovered tables
 
+_STOPPED, _DROPPED = "stopped_tables", "dropped_columns"  # in metadata
 _KINDS = {"postgresql": "postgres", "files": "json"}
 
 T = TypeVar("T")
@@ -107,8 +109,11 @@ def ingest(sync: Sync, context: dg.AssetExecutionContext) -> Iterator[Any]:
                 yield report.evaluation(source, checks.retained_log(news.retained_bytes, sync.warn_retained))
         others = {name: result for name, result in results.items() if name not in sync.tables}
         for name, result in others.items():
-            if not result.error and (result.rows or result.schema_changes):
+            if not result.error and (result.rows or result.schema_changes or result.table not in existing):
                 yield _discovered(sync, lakehouse, result, stored(name))
+        if stopped := [name for name, result in others.items() if result.error]:
+            told = f"{fields.some(len(stopped), 'table')} stopped. The others are up to date."
+            yield dg.AssetObservation(keys[UNDECLARED], description=told, metadata={_STOPPED: stopped})
         for name, key in keys.items():
             own = list(others.values()) if name == UNDECLARED else [results[name]] if name in chosen else []
             if any(result.error for result in own):
@@ -119,14 +124,16 @@ def ingest(sync: Sync, context: dg.AssetExecutionContext) -> Iterator[Any]:
             elif name in chosen:
                 metadata, version = _metadata(lakehouse, own[0], table), report.data_version(table)
                 yield dg.MaterializeResult(asset_key=key, metadata=metadata, data_version=version)
-            drift = _drift(before[name], _types(table))
+            dropped = _dropped(table)
+            drift = _drift(before[name], _types(table)) + _newly_dropped(context, key, dropped)
+            drift += [it for result in own for it in result.schema_changes if it.startswith("dropped ")]
             if name == UNDECLARED:
                 grown = [it for it in own if it.table in existing]
                 drift = [f"{it.table} {change}" for it in grown for change in it.schema_changes]
             verdicts = [
                 checks.source_lag(_waited(sync, news, name), sync.freshness),
-                checks.schema_drift(drift),
-                checks.small_files(crowding(table)),
+                checks.schema_drift(drift, **({_DROPPED: dropped} if dropped else {})),
+                checks.small_files(table),
             ]
             if sync.rejects:
                 verdicts.append(_rejected(catalog, sync, list(others) if name == UNDECLARED else [name]))
@@ -135,6 +142,18 @@ def ingest(sync: Sync, context: dg.AssetExecutionContext) -> Iterator[Any]:
             if sync.reconcile and name in chosen:
                 yield from _still_differing(context, key)
     report.raise_all([result.error for result in results.values() if result.error])
+
+
+def stopped_in(instance: dg.DagsterInstance, key: dg.AssetKey, run_id: str) -> list[str] | None:
+    """The discovered tables that failed a run. None if something else did."""
+    for record in instance.fetch_observations(key, limit=1).records:
+        if (
+            record.run_id == run_id
+            and record.asset_observation
+            and _STOPPED in record.asset_observation.metadata
+        ):
+            return cast("list[str]", record.asset_observation.metadata[_STOPPED].value)
+    return None
 
 
 def _run(sync: Sync, context: dg.AssetExecutionContext, chosen: list[str]) -> Mapping[str, cdc.TableResult]:
@@ -154,9 +173,9 @@ def _run(sync: Sync, context: dg.AssetExecutionContext, chosen: list[str]) -> Ma
     )
     for result in results.values():
         for warning in result.warnings:
-            context.log.warning("%s: %s", result.table, warning)
+            context.log.warning("%s: %s", result.table, redacted(lakehouse, warning))
         if result.error:
-            context.log.error("%s", result.error)
+            context.log.error("%s", redacted(lakehouse, str(result.error)))
     return results
 
 
@@ -231,6 +250,19 @@ def _metadata(lakehouse: Lakehouse, result: cdc.TableResult, table: Table | None
 
 def _types(table: Table | None) -> dict[str, str]:
     return {field.name: str(field.type) for field in definition(table).fields} if table else {}
+
+
+def _dropped(table: Table | None) -> list[str]:
+    """The columns that the table keeps though its source database has dropped them."""
+    state = Stored.read(table).state() if table else None
+    return [it.name for it in definition(table).fields if it.id in state.retired] if table and state else []
+
+
+def _newly_dropped(context: dg.AssetExecutionContext, key: dg.AssetKey, dropped: list[str]) -> list[str]:
+    """Since the check's last result, because a reconciliation or the shell may have synced in between."""
+    last = report.evaluations(context.instance, dg.AssetCheckKey(key, "schema_drift")) if dropped else []
+    told: Any = last[0].metadata[_DROPPED].value if last and _DROPPED in last[0].metadata else ()
+    return [f"{name} was dropped at the source" for name in dropped if name not in told]
 
 
 def _drift(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:

@@ -27,6 +27,7 @@ from storage_core.read.where import parse_where
 LEASE = timedelta(hours=24)
 # A sensor that compared changes for longer would be timed out, again and again.
 LONGEST_COMPARISON = timedelta(seconds=20)
+_PLACED_AT_ONCE = 1_000_000  # rows
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,27 @@ class Window:
         columns = (own := selected(self.read)) and list(dict.fromkeys([*own, *deciding]))
         deadline = time.monotonic() + LONGEST_COMPARISON.total_seconds()
         found: set[str] = set()
+        values: list[pa.Table] = []
+
+        def place() -> None:
+            """Its cost follows the number of partitions, so it takes many batches at once."""
+            if values:
+                among = self.layout.defined(_written(source, start, end) if self.readers_of else candidates)
+                found.update(self.layout.count(pa.concat_tables(values), among))
+                values.clear()
+
         try:
-            among = self.layout.defined(_written(source, start, end) if self.readers_of else candidates)
             for batch in frozen(source, end).change_batches(start, columns=columns):
                 rows = pa.table(batch)
                 rows = rows.filter(passes(wanted, rows)) if wanted else rows
-                found |= self.layout.count(rows, among).keys()
+                values.append(
+                    rows.select([name for name in rows.column_names if name in self.layout.columns])
+                )
+                if sum(map(len, values)) > _PLACED_AT_ONCE:
+                    place()
                 if time.monotonic() > deadline:
                     return None
+            place()
         except NotFound:
             return None
         return {key for parent in found for key in self.readers_of(parent)} if self.readers_of else found

@@ -1,9 +1,10 @@
 """Signs of life from a long step."""
 
+import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from logging import Logger
 
@@ -27,17 +28,15 @@ def pulse(log: Logger, doing: str) -> Iterator[None]:
 
 
 def _spark_progress() -> str:
-    from py4j.protocol import Py4JError
-    from pyspark import SparkContext
-
-    context: SparkContext | None = SparkContext._active_spark_context
-    if context is None:
-        return ""
-    try:
-        tracker = context.statusTracker()
-        stages = [info for stage in tracker.getActiveStageIds() if (info := tracker.getStageInfo(stage))]
-    except Py4JError:  # The step itself reports a JVM that has gone.
-        return ""
+    """The step may be importing Spark, starting it or losing it just now, and reports that itself."""
+    context = getattr(
+        getattr(sys.modules.get("pyspark"), "SparkContext", None), "_active_spark_context", None
+    )
+    stages = []
+    if context is not None:
+        with suppress(Exception):
+            tracker = context.statusTracker()
+            stages = [info for stage in tracker.getActiveStageIds() if (info := tracker.getStageInfo(stage))]
     return "".join(
         f"; Spark stage {s.stageId} has done {s.numCompletedTasks} of {s.numTasks} tasks" for s in stages
     )

@@ -36,7 +36,9 @@ _OF_ONE_WRITE = (
     "engine",
     "source_lag",
     "note",
+    "preview",
 )
+_OF_ONE_VERSION = ("dagster/row_count", "offset", "last_source_change", "input_snapshots", "refresh")
 
 
 def data_version(table: Table | None) -> dg.DataVersion:
@@ -178,15 +180,27 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> d
     return dg.MetadataValue.md("\n".join([line(header), "|" + " --- |" * len(header), *map(line, rows)]))
 
 
-def repeated(last: dg.AssetMaterialization) -> dg.AssetMaterialization:
-    """The same data version and provenance again, so that nothing downstream turns stale or runs."""
-    kept = {name: value for name, value in last.metadata.items() if not name.startswith(_OF_ONE_WRITE)}
+def repeated(
+    last: dg.AssetMaterialization, table: Table | None, *, count_up_to: int, whole: bool
+) -> dg.AssetMaterialization:
+    """The same provenance again, so that nothing downstream turns stale or runs, with the table as it is now.
+
+    If the asset is the `whole` table, it takes the table's data version, which another writer may have moved.
+    """
+    kept: Metadata = {name: it for name, it in last.metadata.items() if not name.startswith(_OF_ONE_WRITE)}
+    tags, stated = dict(last.tags or {}), kept.get("snapshot_id")
+    if table and (head := Seen.latest(table)).snapshot != (stated and stated.value):
+        version = head.data_version or _NO_DATA
+        if moved := version != tags.get(DATA_VERSION_TAG):
+            kept = {name: it for name, it in kept.items() if not name.startswith(_OF_ONE_VERSION)}
+            tags |= {DATA_VERSION_TAG: version} if whole else {}
+        kept |= facts(table, count_up_to=count_up_to if moved else 0)
     return dg.AssetMaterialization(
         last.asset_key,
         description="Still current: there was nothing new to write.",
         metadata=kept | {"rows_written": 0},
         partition=last.partition,
-        tags=last.tags,
+        tags=tags,
     )
 
 

@@ -43,7 +43,7 @@ def test_a_whole_database(project, pg, monkeypatch):
     project.write("ods.t", id=[2], v=["wrong"])
     project.run("shop_reconcile")
     differing = project.check("ods.t", "matches_source")
-    assert (differing.passed, "(id=2)" in differing.description) == (False, True)
+    assert (differing.passed, "1 changed rows. Repair it." in differing.description) == (False, True)
     assert project.check("ods.shop_discovered", "matches_source").passed
 
     pg("ALTER TABLE t RENAME v TO w; INSERT INTO t VALUES (3, 'c')")

@@ -155,7 +155,7 @@ def test_report_14_a_quiet_table_stays_green_and_its_joins_run(project, feed):
 
 
 def test_a_materialization_describes_the_table(project, feed):
-    project.define(syncing(feed))
+    project.define(syncing(feed), lakehouse=lh.Lakehouse(warehouse=project.warehouse, preview_rows=5))
     feed.add(insert(1, v="a"), insert(2, v="b"))
     project.materialize("ods.t")
     assert project.check("ods.t", "schema_drift").passed

@@ -1,0 +1,96 @@
+"""What an input has lost to the expiry of rows and partitions, which is no change for readers to follow."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import msgspec
+
+from lakehouse_assets.positions import Seen
+from storage_core import Snapshot, Table
+from storage_core.engine import definition, history_of
+from storage_core.format.snapshot import properties
+from storage_core.history.carried import VERSION, carried_at, changed_data, data_version
+
+# On a sensor's run: the inputs' last expiries when it was launched.
+EXPIRY_TAG = "lakehouse/expiries"
+
+_LOOK_BACK = 200  # snapshots. Of earlier expiries only the cut-off is taken.
+
+
+class Expired(msgspec.Struct, frozen=True, array_like=True):
+    """An input's expiries, as far as `checked`."""
+
+    checked: Seen = Seen()
+    snapshot: int = 0  # The last of them.
+    until: float = 0.0  # Partitions that begin before this time may have lost rows.
+    versions: tuple[
+        str | None, ...
+    ] = ()  # The data versions from which only expiry led to that of `checked`.
+
+
+def examine(
+    source: Table,
+    head: Seen,
+    known: Expired | None = None,
+    reached: Callable[[int], float | None] = lambda _: None,
+) -> Expired | None:
+    """None if the table has never expired rows and is not set to.
+
+    `reached` gives the end of the last partition that lost rows in a snapshot, if that can be told.
+    """
+    if not head.snapshot or (known and known.checked == head):
+        return known
+    history, options = history_of(source), definition(source).options
+    age = min((it for it in (options.partition_expiry, options.row_expiry) if it is not None), default=None)
+    if age is None and not known and not _last(source, head.snapshot)[0]:
+        return None
+    if known is None or known.checked.snapshot >= head.snapshot:
+        known = Expired()
+    start, version, versions = known.checked.snapshot, known.checked.data_version, known.versions
+    lowest = max(start + 1, head.snapshot - _LOOK_BACK)
+    commits = list(history.snapshots.back_from(source.snapshot(head.snapshot), down_to=lowest))[::-1]
+    found = [(known.snapshot, known.until)]
+    if (first := commits[0]).id > start + 1:
+        version, versions = None, ()
+        if start < (last := _last(source, first.id))[0] < first.id:
+            found.append(last)
+        if age is not None:
+            found.append((first.id - 1, (first.time - age).timestamp()))
+    for commit in commits:
+        snapshot, cutoff = _last(source, commit.id)
+        if snapshot == commit.id:
+            versions = (*versions, version)
+            found.append((snapshot, cutoff if (end := reached(snapshot)) is None else end))
+        elif changed_data(commit):
+            versions = ()
+        if snapshot != commit.id and age is not None and _may_expire(commit):
+            found.append((commit.id, (commit.time - age).timestamp()))
+        version = data_version(history.layout, commit)
+    return Expired(head, max(at for at, _ in found), max(until for _, until in found), versions)
+
+
+def between_expiries(source: Table, start: int, end: int) -> Iterator[tuple[int, int]]:
+    """The stretches of snapshots from `start` to `end` that hold no expiry. Raises if one is gone."""
+    while end > start:
+        expiry = _last(source, end)[0]
+        if expiry < end:
+            yield max(expiry, start), end
+        end = expiry - 1
+
+
+def last_expiries(inputs: Mapping[str, tuple[Table, Seen]]) -> str:
+    """Text that changes when one of the inputs expires rows."""
+    return " ".join(str(_last(table, seen.snapshot)[0]) for _, (table, seen) in sorted(inputs.items()))
+
+
+def _last(source: Table, snapshot: int) -> tuple[int, float]:
+    """The last expiry up to a snapshot, and the time before which it took rows."""
+    if not snapshot:
+        return 0, 0.0
+    expiry, cutoff_ms = carried_at(history_of(source).layout, source.snapshot(snapshot)).expiry
+    return expiry, cutoff_ms / 1000
+
+
+def _may_expire(commit: Snapshot) -> bool:
+    """Other engines and earlier releases do not mark an expiry. Java drops rows in its compactions."""
+    foreign = VERSION not in properties(commit)
+    return commit.delta_records < 0 and (commit.kind == "OVERWRITE" or (foreign and commit.kind == "COMPACT"))

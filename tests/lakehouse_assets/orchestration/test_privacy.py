@@ -1,0 +1,83 @@
+"""No value of a row reaches Dagster's event log unless previews are asked for."""
+
+import pytest
+
+import lakehouse_assets as lh
+from tests.support.changes import insert
+from tests.support.project import frame
+
+SECRET = "ada@example.org"
+
+
+def logged(project):
+    return repr([project.instance.all_logs(run.run_id) for run in project.instance.get_runs()])
+
+
+def define(project, *declarations, previews=0):
+    return project.define(
+        *declarations, lakehouse=lh.Lakehouse(warehouse=project.warehouse, preview_rows=previews)
+    )
+
+
+def shop(source, **declared):
+    tables = {"t": lh.Table(primary_key="id", **declared)}
+    return lh.cdc_sync("shop", source=source, database="ods", tables=tables, engine="threads")
+
+
+def test_by_default_no_row_is_shown_and_heartbeats_repeat_no_earlier_preview(project, feed, later):
+    copy = lh.table(key="dwd.t", ins={"rows": "ods.t"}, engine="threads")(lambda rows: rows)
+    declarations = [shop(feed.folder), copy, lh.lookup_index("idx.i", table="ods.t", columns="email")]
+    feed.add(insert(1, email=SECRET))
+
+    assert len(project.define(*declarations).settle()) == 3
+    assert SECRET not in logged(project)
+
+    define(project, *declarations, previews=1).materialize("ods.t")
+    assert SECRET in logged(project)
+    later(minutes=4)
+    beat, *_ = project.define(*declarations).tick("shop_ingest_sensor").asset_events
+    assert SECRET not in repr(beat)
+
+
+@pytest.mark.parametrize(
+    ("declared", "value", "shown"),
+    [
+        ({"columns": {"v": "BIGINT"}}, SECRET, SECRET),
+        ({"columns": {"v": "DATE"}}, f'say "hi". To {SECRET}', SECRET),
+        ({"columns": {"v": "BIGINT"}}, {"name": "x", "to": SECRET, "more": "long " * 20}, SECRET),
+        ({"columns": {"v": "INT"}}, 4111111111111111, "4111111111111111"),
+        ({"columns": {"v": "STRING"}, "computed": {"n": "cast(v AS INT)"}}, SECRET, SECRET),
+    ],
+)
+def test_an_error_names_the_place_of_a_bad_value_and_not_the_value(project, feed, declared, value, shown):
+    path = feed.add(insert(1, v=value))
+
+    message = project.define(shop(feed.folder, **declared)).failure("ods.t")
+
+    assert f"{path.name}, line 1" in message
+    assert "set `preview_rows`" in message
+    assert shown not in logged(project)
+    assert shown in define(project, shop(feed.folder, **declared), previews=1).failure("ods.t")
+
+
+def test_a_result_that_does_not_fit_its_table_is_not_quoted(project):
+    table = lh.table(key="dwd.t", schema="v INT", engine="threads")(lambda: frame(v=[4111111111111111]))
+
+    assert "column 'v' is INT" in project.define(table).failure("dwd.t")
+    assert "4111111111111111" not in logged(project)
+
+
+def test_reconciliation_names_keys_only_with_previews(project, pg):
+    pg(f"CREATE TABLE t (id text PRIMARY KEY, v int); INSERT INTO t VALUES ('{SECRET}', 1)")
+    sync = lh.cdc_sync(
+        "shop", source=pg.url(), database="ods", discover=True, reconcile="0 4 * * *", engine="threads"
+    )
+    project.define(sync).run("shop_ingest")
+    project.write("ods.t", id=[SECRET], v=[2])
+
+    project.run("shop_reconcile")
+
+    assert not project.check("ods.shop_discovered", "matches_source").passed
+    assert SECRET not in logged(project)
+    define(project, sync, previews=1).run("shop_reconcile")
+    assert SECRET in project.check("ods.shop_discovered", "matches_source").description
