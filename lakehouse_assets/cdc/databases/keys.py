@@ -17,8 +17,7 @@ def check_keys(mirror: Mirror, sources: Sequence[SourceTable]) -> None:
     check_order(mirror)
     for table in sources:
         _check_declared_key(mirror, table)
-        key = keyless.KEY if is_keyless(mirror, table) else ()
-        if (key or table.deferrable) and (problem := _old_rows_problem(table, mirror.spec, key, mirror.name)):
+        if is_keyless(mirror, table) and (problem := _keyless_problem(table, mirror.spec)):
             raise Incompatible(f"{problem}.")
 
 
@@ -35,10 +34,10 @@ def key_problem(layout: Layout) -> str | None:
     key, name = layout.shaping.source_key(layout.key), qualified(source.origin)
     if spec.append_only:
         return None
-    if (layout.keyless or source.deferrable) and (problem := _old_rows_problem(source, spec, layout.key)):
-        return problem
+    if (layout.keyless or source.deferrable) and source.identity is not None:
+        return f"only whole old rows tell which row of {name} has changed. Run: {_log_whole_rows(source)}"
     if layout.keyless:
-        return None
+        return _keyless_problem(source, spec)
     if not spec.primary_key and not set(source.key) <= set(key):
         return (
             f"the key of {name} is now ({', '.join(source.key)}), and the table's is ({', '.join(key)}). "
@@ -52,31 +51,20 @@ def key_problem(layout: Layout) -> str | None:
         problem = f"the source's log lacks the old value of {unlogged[0]!r}, which a delete needs"
         if "postgresql" not in source.detail:
             return f"{problem}. The key must be ({', '.join(source.identity)})"
-        return f"{problem}. Use its own key, or run: ALTER TABLE {_quoted(source)} REPLICA IDENTITY FULL"
+        return f"{problem}. Use its own key, or run: {_log_whole_rows(source)}"
     return None
 
 
-def _old_rows_problem(
-    source: SourceTable, spec: TableSpec, key: tuple[str, ...], table: str = "TABLE"
-) -> str | None:
-    """Without a key that is unique at every moment, only its whole old values tell which row has changed."""
-    name, statement = qualified(source.origin), f"ALTER TABLE {_quoted(source)} REPLICA IDENTITY FULL"
-    if key != keyless.KEY:
-        if source.identity is None or spec.append_only:
-            return None
-        return f"the key of {name} is deferrable, so the log must hold whole old rows. Run: {statement}"
+def _keyless_problem(source: SourceTable, spec: TableSpec) -> str | None:
+    """Why a key cannot be made from the rows' values. What the log lacks for it, the database says itself."""
+    name = qualified(source.origin)
     if taken := next((it.name for it in source.columns if it.name.casefold() in keyless.KEY), None):
         return f"{name} has no primary key, and the column name {taken!r} is reserved. Declare primary_key"
     if Options(spec.options).ignore_delete:
         return f"{name} has no primary key, so ignore-delete would also keep the old row of every update"
-    if source.identity is None:
-        return None
-    if source.key:
-        return f"{name} has gained a key. Drop the table and ingest again, or run: {statement}"
-    return (
-        f"{name} has no primary key, so the log must hold whole old rows. If rows are only ever added, "
-        f"declare append_only=True (--append-only {table}). Otherwise run: {statement}"
-    )
+    if source.key and not source.deferrable and source.identity is not None:
+        return f"{name} has gained a key. Drop the table and ingest again, or run: {_log_whole_rows(source)}"
+    return None
 
 
 def _check_declared_key(mirror: Mirror, source: SourceTable) -> None:
@@ -100,5 +88,6 @@ def check_order(mirror: Mirror) -> None:
         )
 
 
-def _quoted(source: SourceTable) -> str:
-    return ".".join('"' + part.replace('"', '""') + '"' for part in source.origin[1:] if part)
+def _log_whole_rows(source: SourceTable) -> str:
+    table = ".".join('"' + part.replace('"', '""') + '"' for part in source.origin[1:] if part)
+    return f"ALTER TABLE {table} REPLICA IDENTITY FULL, and the same for each of its partitions and children"

@@ -35,6 +35,7 @@ _SESSION = {
     "row_security": "off",  # an error, where the load would otherwise miss rows that the log has
     "default_transaction_isolation": "read committed",
     "statement_timeout": "0",
+    "jit": "off",  # compiling a query of the catalogs takes longer than running it
     "idle_in_transaction_session_timeout": "0",
     "lock_timeout": "60s",
     # Nobody answers the server while a large commit is written. A dead client is noticed by TCP instead.

@@ -83,7 +83,8 @@ def _regrouped(known: SourceTable, now: SourceTable, storage: Storage) -> str | 
     then, detail, noted = detail_of(known), detail_of(now), noted_partitions(known)
     if not {*then.files, *noted} <= detail.files.keys():
         return "a partition was dropped or detached"
-    if not all(storage.began_empty(oid, noted.get(oid)) for oid in detail.files.keys() - then.files.keys()):
+    added, above = detail.files.keys() - then.files.keys(), then.versions.get("attachment", {})
+    if not all(storage.began_empty(oid, noted.get(oid), above) for oid in added):
         return "a partition was attached"
     return None
 

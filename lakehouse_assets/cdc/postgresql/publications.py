@@ -64,14 +64,15 @@ class Publications:
     ) -> Iterator[tuple[Any, str | None]]:
         """The publication for each table of a family, if any."""
         whole, inserts = self.names
-        if not detail_of(table).partitioned:
+        if not (family and detail_of(table).partitioned):
             yield from ((it, inserts if identity_of(it) == () else whole) for it in family)
-        elif table.identity == ():
-            yield from ((root, inserts) for root in family[:1])
-        elif (table.key and not table.deferrable) or whole in {
-            it.name for it in published[detail_of(table).oid]
-        }:
-            yield from ((root, whole) for root in family[:1])
+            return
+        root = family[0]
+        has_primary_key = table.key and not table.deferrable and root.identity != "i"
+        if table.identity == ():
+            yield root, inserts
+        elif has_primary_key or any(it.name == whole for it in published[root.oid]):
+            yield root, whole
         else:
             # Published with its table, a later partition would refuse updates for lack of an identity.
             yield from ((it, whole if it.relkind == "r" else None) for it in family)

@@ -1,6 +1,6 @@
 """What a table's files and row headers tell of changes that the log does not carry."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from lakehouse_assets.cdc.postgresql.connection import Queries
@@ -9,13 +9,13 @@ _SAMPLED_ROWS = 10_000
 _UNREADABLE = ("42501", "42P01")  # by this user, or it has been dropped just now
 # Attaching a table updates all its columns, and one that is created as a partition keeps their first version.
 _PARTITION = """
-    SELECT c.relfilenode <> c.oid AS rewritten, pg_relation_size(c.oid) = 0 AS empty,
+    SELECT c.oid, c.relfilenode <> c.oid AS rewritten, pg_relation_size(c.oid) = 0 AS empty,
            made.xmin = i.xmin AS attached_at_once, made.xmin::text AS creator,
            EXISTS (SELECT FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0
                    AND a.xmin = made.xmin AND a.cmin = made.cmin) AS born
     FROM pg_class c JOIN pg_inherits i ON i.inhrelid = c.oid
     JOIN pg_attribute made ON made.attrelid = c.oid AND made.attname = 'ctid'
-    WHERE c.oid = %s::oid"""
+    WHERE c.oid IN (SELECT relid FROM pg_partition_ancestors(%s::oid))"""
 # The age of a transaction before the last look at the catalog, and before the table got its present file.
 _AGE = """
     SELECT greatest(age(c.xmin), least(
@@ -31,16 +31,22 @@ class Storage:
     query: Queries
     slot: str
 
-    def began_empty(self, partition: int, first_writer: str | None) -> bool:
-        """Whether the log has all rows of a new partition. `first_writer` is the transaction of its first."""
-        for facts in self.query(_PARTITION, partition):
-            if facts.rewritten:
-                return False
-            if facts.empty or (facts.attached_at_once and facts.born):
-                return True
-            if facts.attached_at_once and first_writer not in (None, facts.creator):
-                return self._has_row(partition, f"WHERE ctid = '(0,1)' AND xmin::text = '{first_writer}'")
-        return False
+    def began_empty(self, partition: int, first_writer: str | None, known: Collection[int]) -> bool:
+        """Whether the log has all rows of a new partition, below new or `known` ones.
+
+        `first_writer` is the transaction of its first change in the log.
+        """
+        levels = {it.oid: it for it in self.query(_PARTITION, partition) if it.oid not in known}
+        if (own := levels.pop(partition, None)) is None or own.rewritten:
+            return False
+        if own.empty:
+            return True
+        if not (own.attached_at_once and all(it.attached_at_once and it.born for it in levels.values())):
+            return False
+        return own.born or (
+            first_writer not in (None, own.creator)
+            and self._has_row(partition, f"WHERE ctid = '(0,1)' AND xmin::text = '{first_writer}'")
+        )
 
     def kept_rows(self, table: int, known_transactions: Iterable[str]) -> bool:
         """Whether a table's new file is a copy of the old, as after VACUUM FULL.

@@ -1,19 +1,21 @@
 """Restores and failovers, after which the server's log is no longer the one that the tables have read."""
 
 import signal
+import time
 from contextlib import closing
 
 import pytest
 
 from lakehouse_assets import cdc
-from lakehouse_assets.cdc import TableSpec
+from lakehouse_assets.cdc import TableSpec, databases
 from lakehouse_assets.cdc.address import parse
+from lakehouse_assets.cdc.door import make_job
 from lakehouse_assets.cdc.postgresql import connect, reading
 from lakehouse_assets.cdc.postgresql.replication import Slot, number
 from tests.support.postgresql import Shop, reloaded, running_server
 
 pytestmark = pytest.mark.postgresql
-NOISE = "SELECT pg_logical_emit_message(true, 'noise', repeat('x', 500000))"
+NOISE = "SELECT pg_logical_emit_message(true, 'noise', repeat('x', 500000));"
 
 
 class Interrupted(BaseException):
@@ -76,6 +78,22 @@ def test_a_restore_that_loses_no_row_but_writes_new_ones_before_the_position_is_
     pg(NOISE)
     pg.sync({"t": TableSpec()})
     pg.assert_mirrored("t")
+
+
+def test_a_following_sync_notices_a_restore(shop):
+    pg, deadline = shop, time.monotonic() + 60
+    pg.sync()
+    after(pg, pg.server.back_up)
+    with closing(databases.follow(make_job(pg.catalog, pg.url(), "ods", {"t": TableSpec()}), 0.02)) as rounds:
+        for key in (2, 3):
+            pg(f"INSERT INTO t VALUES ({key})")
+            pg(NOISE * key)
+            while pg.rows("t") != pg.source_rows("t"):
+                assert time.monotonic() < deadline
+                next(rounds)
+            pg.server.stop(signal.SIGQUIT)
+            after(pg, pg.server.restore)
+    assert tagged(pg) == [[1, 2]]
 
 
 def test_a_table_that_is_not_synced_after_a_restore_is_reloaded_when_it_is(shop):

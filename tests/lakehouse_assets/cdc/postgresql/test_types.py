@@ -173,6 +173,17 @@ def test_the_text_of_a_large_unfit_value_stays_when_an_update_leaves_it_out(pg):
     assert pg.rows("t") == pg.source_rows("t", f"id, n, NULL AS v, v::text AS {text_column('v')}")
 
 
+def test_a_key_that_its_column_cannot_hold_stops_the_table_until_it_is_declared_text(pg):
+    pg("CREATE TABLE t (id numeric PRIMARY KEY); INSERT INTO t VALUES (1)")
+    pg.sync()
+    pg("INSERT INTO t VALUES (1e30)")
+    error = str(pg.attempt()["t"].error)
+    assert "drop the table and declare the column as STRING" in error
+    pg.catalog.drop_table("ods.t")
+    pg.sync({"t": TableSpec(columns={"id": "STRING"})})
+    pg.assert_mirrored("t", "(SELECT id::text FROM t) texts")
+
+
 def test_a_column_that_is_declared_text_keeps_every_value(pg):
     pg("CREATE TABLE t (id int PRIMARY KEY, v numeric); INSERT INTO t VALUES (1, 'NaN'), (2, 1.50)")
     pg.sync({"t": TableSpec(columns={"v": "STRING"})})

@@ -31,6 +31,8 @@ def test_common_upkeep_of_partitions_costs_no_reload(pg):
         "CREATE TABLE p6 PARTITION OF t FOR VALUES IN (6); INSERT INTO t VALUES (1, 6), (1, 5)",
         alike.format(7),
         [alike.format(8), "INSERT INTO t VALUES (1, 8), (2, 8)", "UPDATE t SET v = 1 WHERE id = 2"],
+        """CREATE TABLE p9 PARTITION OF t FOR VALUES IN (9) PARTITION BY LIST (id);
+           CREATE TABLE below PARTITION OF p9 DEFAULT; INSERT INTO t VALUES (1, 9)""",
         "VACUUM FULL rest",
         ["ALTER TABLE t RENAME v TO w", "VACUUM FULL rest"],
         ["VACUUM ANALYZE t", "REINDEX TABLE t", "CREATE INDEX ON t (w)"],
@@ -53,6 +55,9 @@ def test_rows_that_come_or_go_with_a_partition_reload_the_table(pg):
         "ALTER TABLE t ALTER v TYPE int USING v + 1",
         ["ALTER TABLE p1 SET UNLOGGED", "UPDATE t SET v = 9", "ALTER TABLE p1 SET LOGGED"],
         "DROP TABLE p1",
+        """CREATE TABLE p7 (LIKE t INCLUDING ALL) PARTITION BY LIST (id);
+           CREATE TABLE below PARTITION OF p7 DEFAULT; INSERT INTO p7 VALUES (1, 7);
+           ALTER TABLE t ATTACH PARTITION p7 FOR VALUES IN (7)""",
     ]
     check(pg, cases, reloads=True)
 
