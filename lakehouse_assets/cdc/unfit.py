@@ -4,6 +4,13 @@ Such a value is null in its column, and the source's text for it goes in a strin
 column is added when it is first needed, and is renamed, dropped and excluded with the one that it belongs to.
 """
 
+from contextlib import suppress
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from storage_core.format.types import Type
+
 _SUFFIX = "__text"
 
 
@@ -15,3 +22,26 @@ def text_column(column: str) -> str:
 def owner_of(column: str) -> str:
     """The column whose text `column` holds. Any other name is returned as it is."""
     return column.removesuffix(_SUFFIX) or column
+
+
+def with_text(column: str, values: pa.Array, texts: pa.Array) -> dict[str, pa.Array]:
+    """A column, and its text column if some of the source's `texts` have become null in `values`."""
+    if values.null_count == texts.null_count:
+        return {column: values}
+    return {column: values, text_column(column): pc.if_else(values.is_null(), texts, None)}
+
+
+def decimals(texts: pa.Array, kind: Type) -> pa.Array:
+    """Decimals from their digits. One that would be rounded, is too large or is no number is null."""
+    if _longest(texts) + kind.scale <= 38:  # else Arrow may overflow unnoticed
+        with suppress(pa.ArrowInvalid):
+            return texts.cast(kind.arrow)
+    whole, fraction = kind.size - kind.scale, kind.scale
+    fits = pc.match_substring_regex(texts, rf"^-?(0|\d{{0,{whole}}})(\.\d{{0,{fraction}}}0*)?$")
+    if _longest(texts := pc.if_else(fits, texts, None)) > 38:
+        texts = pc.replace_substring_regex(texts, rf"(\.\d{{{max(fraction, 1)}}})0+$", r"\1")
+    return texts.cast(kind.arrow)
+
+
+def _longest(texts: pa.Array) -> int:
+    return pc.max(pc.binary_length(texts)).as_py() or 0

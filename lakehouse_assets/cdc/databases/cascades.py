@@ -124,7 +124,8 @@ class Cascades:
                 replaced[tap] = rows
 
         def confirm(tap: Tap) -> None:
-            if not still_has(tap.feed.table, now.get(tap.feed.table.origin), exactly=False):
+            known, table = tap.feed.table, now.get(tap.feed.table.origin)
+            if not still_has(known, table and self._database.carry_over(known, table), exactly=False):
                 raise MustReload(_ALTERED)
             tap.feed.fetched = self._ahead[tap].until = end
             self._ahead[tap].rows.append((end, replaced[tap]))

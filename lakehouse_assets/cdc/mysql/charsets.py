@@ -5,10 +5,12 @@ whatever is neither UTF-8 nor ASCII, as it does for the full load, and the two c
 """
 
 from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakehouse_assets.cdc import unfit
 from lakehouse_assets.cdc.mysql.connection import Control
 from lakehouse_assets.cdc.mysql.tokens import quoted
 from storage_core.errors import Unsupported
@@ -18,14 +20,19 @@ _NOT_ASCII = ("swe7", "ucs2", "utf16", "utf16le", "utf32")
 _REQUEST_BYTES = 256 << 10
 
 
-def utf8(values: pa.Array, column: str, warnings: set[str]) -> pa.Array:
-    """UTF-8 bytes as text. MySQL lets in some that are not, such as halves of surrogate pairs."""
+def utf8(values: pa.Array, column: str) -> dict[str, pa.Array]:
+    """A column of UTF-8 bytes as text. MySQL lets in some that are not, such as halves of surrogate pairs."""
     try:
-        return values.cast(pa.string())
+        return {column: values.cast(pa.string())}
     except pa.ArrowInvalid:
-        warnings.add(f"Column {column} has bytes that are not UTF-8. They are written out, as in \\xed.")
-        escaped = [it if it is None else it.decode(errors="backslashreplace") for it in values.to_pylist()]
-        return pa.array(escaped, pa.string())
+        escaped = pa.array(_escaped(values), pa.string())
+        return unfit.with_text(
+            column, pc.if_else(pc.equal(escaped.view(pa.binary()), values), escaped, None), escaped
+        )
+
+
+def _escaped(values: pa.Array) -> list[Any]:
+    return [it if it is None else it.decode(errors="backslashreplace") for it in values.to_pylist()]
 
 
 class Charsets:
@@ -56,7 +63,7 @@ class Charsets:
 
     def texts(self, values: tuple[bytes, ...], collation: int) -> tuple[str, ...]:
         """The same for a few values."""
-        return tuple(utf8(self.recoded(pa.array(values, pa.binary()), collation), "", set()).to_pylist())
+        return tuple(_escaped(self.recoded(pa.array(values, pa.binary()), collation)))
 
     def _converted(self, values: list[bytes], charset: str) -> list[bytes]:
         requests: list[list[str]] = []

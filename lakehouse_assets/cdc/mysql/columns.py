@@ -1,14 +1,17 @@
-"""MySQL's column types, and the type that holds each exactly."""
+"""MySQL's column types, and the type that holds each."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+import msgspec
 
 from lakehouse_assets.cdc.databases import protocol
 from lakehouse_assets.cdc.mysql.tokens import Token, tokens
 from storage_core.format.types import BYTES, INTEGERS, STRING, Type, widens
 
 MAX_DIGITS = 38
+_WIDE_SCALE = 18  # what a wider decimal keeps of its fraction, even at the cost of whole digits
 
 Kind = Literal[
     "integer", "decimal", "float", "double", "bit", "year", "date", "datetime", "timestamp", "time",
@@ -43,13 +46,19 @@ class Column:
                 return Type("DECIMAL", size=20)
             case "bit":
                 return Type("BOOLEAN" if self.size == 1 else "BIGINT")
-            case "decimal" if self.size <= MAX_DIGITS:
-                return Type("DECIMAL", size=self.size, scale=self.scale)
+            case "decimal":
+                scale = min(self.scale, max(MAX_DIGITS - self.size + self.scale, _WIDE_SCALE))
+                return Type("DECIMAL", size=min(self.size, MAX_DIGITS), scale=scale)
             case "datetime":
                 return Type("TIMESTAMP", size=self.size)
             case "timestamp":
                 return Type("TIMESTAMP_LTZ", size=self.size)
         return _PLAIN.get(self.kind, STRING)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it is a decimal with more digits than a table's can have."""
+        return self.kind == "decimal" and self.size > MAX_DIGITS
 
     @property
     def described(self) -> protocol.Column:
@@ -77,7 +86,7 @@ class Column:
         if self.kind in ("text", "enum", "set") and new.kind == "text":
             return strict and (bool(self.size) or not new.size)
         if self.kind != new.kind:
-            return new.kind in ("decimal", "double") and widens(self.type, new.type) and new.type != STRING
+            return new.kind in ("decimal", "double") and widens(self.type, new.type)
         match self.kind:
             case "integer":
                 return strict or (self.unsigned == new.unsigned and self.size <= new.size)
@@ -143,3 +152,15 @@ def column_of(name: str, definition: str | Sequence[Token]) -> Column | None:
 def columns_of(table: protocol.SourceTable) -> list[Column]:
     """The columns of a stored definition."""
     return [found for column in table.columns if (found := column_of(column.name, column.native))]
+
+
+def as_digits(columns: Sequence[protocol.Column], names: Collection[str]) -> tuple[protocol.Column, ...]:
+    """The columns, in which those of these names are text if they are decimals too wide for a table."""
+
+    def is_wide(column: protocol.Column) -> bool:
+        return (own := column_of(column.name, column.native)) is not None and own.is_wide
+
+    return tuple(
+        msgspec.structs.replace(it, type=str(STRING)) if it.name in names and is_wide(it) else it
+        for it in columns
+    )

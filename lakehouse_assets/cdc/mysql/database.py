@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from lakehouse_assets.cdc.address import Address
@@ -22,6 +23,7 @@ from lakehouse_assets.cdc.databases.protocol import (
 from lakehouse_assets.cdc.databases.suspects import trimmed
 from lakehouse_assets.cdc.mysql import definitions, positions, preflight, ranges
 from lakehouse_assets.cdc.mysql.changes import Changes
+from lakehouse_assets.cdc.mysql.columns import as_digits
 from lakehouse_assets.cdc.mysql.connection import Connection, Control, Settings
 from lakehouse_assets.cdc.mysql.selecting import select
 from lakehouse_assets.cdc.mysql.tokens import quoted
@@ -175,7 +177,7 @@ class MySQL(Database):
 
     def compare(self, known: SourceTable, columns: tuple[Column, ...]) -> Difference:
         """The log announces every drop, so a column that is simply gone was changed with sql_log_bin off."""
-        difference = super().compare(known, columns)
+        difference = super().compare(known, as_digits(columns, _held_as_digits(known)))
         if difference.dropped:
             return Difference(
                 difference.table,
@@ -188,8 +190,15 @@ class MySQL(Database):
             raise InvalidInput(str(finding))
         if known.key != now.key:
             return Difference(now, stale="its key changed")
-        return Difference(now, stale=self.compare(known, now.columns).stale)
+        return Difference(self.carry_over(known, now), stale=self.compare(known, now.columns).stale)
+
+    def carry_over(self, known: SourceTable, now: SourceTable) -> SourceTable:
+        return msgspec.structs.replace(now, columns=as_digits(now.columns, _held_as_digits(known)))
 
     def close(self) -> None:
         self._changes = None
         self._control.close()
+
+
+def _held_as_digits(table: SourceTable) -> set[str]:
+    return {it.name for it in table.columns if it.type == "STRING" and it.native.startswith("decimal")}

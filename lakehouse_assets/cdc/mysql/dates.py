@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from lakehouse_assets.cdc import unfit
 from lakehouse_assets.cdc.databases.protocol import Reading
 from lakehouse_assets.cdc.mysql.cells import Cells, Matrix, Numbers, digits, texts
 from lakehouse_assets.cdc.mysql.columns import Column
@@ -43,18 +44,15 @@ def parts_of_epoch(seconds: Numbers, micros: Numbers) -> Parts:
     return Parts((count // 12 + 1970) * real, (count % 12 + 1) * real, day * real, seconds % 86400, micros)
 
 
-def date_values(column: Column, cells: Cells, parts: Parts, reading: Reading) -> pa.Array:
+def date_values(column: Column, cells: Cells, parts: Parts, reading: Reading) -> dict[str, pa.Array]:
     """The values of a date column: its text, if the table has it as a STRING."""
     wanted = reading.types.get(column.name)
     if wanted and wanted.kind in TEXTS:
-        return _written(column, cells, parts)
+        return {column.name: _written(column, cells, parts)}
     found = _moments(column, cells, parts)
-    if found.null_count > cells.null.sum():
-        reading.warnings.add(
-            f"Column {column.name} has dates such as 0000-00-00 that are not on the calendar. They became "
-            "NULL; declare the column a STRING to keep them."
-        )
-    return found
+    if found.null_count == cells.null.sum():
+        return {column.name: found}
+    return unfit.with_text(column.name, found, _written(column, cells, parts))
 
 
 def _moments(column: Column, cells: Cells, parts: Parts) -> pa.Array:

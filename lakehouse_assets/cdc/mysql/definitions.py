@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from lakehouse_assets.cdc.databases import protocol
-from lakehouse_assets.cdc.mysql.columns import column_of
+from lakehouse_assets.cdc.mysql.columns import as_digits, column_of
 from lakehouse_assets.cdc.mysql.connection import Control
 from lakehouse_assets.cdc.mysql.foreign_keys import with_foreign_keys
 from lakehouse_assets.cdc.mysql.preflight import logs_cascades
@@ -38,12 +38,12 @@ def tables(control: Control, database: str) -> list[protocol.SourceTable]:
             columns[schema, "", table].append(column.described)
         else:
             detail[schema, "", table]["unknown"] = f"{name} {kind}"
-    keys = key_parts(control, database)
+    keys = {origin: tuple(name for name, _ in it) for origin, it in key_parts(control, database).items()}
     found = [
         protocol.SourceTable(
             origin,
-            tuple(columns[origin]),
-            tuple(name for name, _ in keys.get(origin, [])),
+            as_digits(columns[origin], keys.get(origin, ())),  # a key cannot be null where it does not fit
+            keys.get(origin, ()),
             detail=detail[origin],
         )
         for schema, table in sorted(stored)

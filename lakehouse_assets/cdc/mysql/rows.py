@@ -15,7 +15,7 @@ from lakehouse_assets.cdc.mysql.cursor import decoding
 from lakehouse_assets.cdc.mysql.dates import date_values
 from lakehouse_assets.cdc.mysql.images import column_cells, completed, differ, row_starts
 from lakehouse_assets.cdc.mysql.table_map import Logged
-from lakehouse_assets.cdc.mysql.values import date_parts, values
+from lakehouse_assets.cdc.mysql.values import date_parts, values, wide_decimals
 from storage_core.format.schema import DELETE, INSERT, UPDATE_AFTER, UPDATE_BEFORE
 
 
@@ -59,11 +59,10 @@ class RowDecoder:
             inserted, deleted = np.isin(types, binlog.WRITES), np.isin(types, binlog.DELETES)
             first = (~inserted & ~deleted).cumsum() % 2 == 1
             kinds = np.select([inserted, deleted, first], [INSERT, DELETE, UPDATE_BEFORE], UPDATE_AFTER)
-            arrays = {
-                logged.column.name: self._values(logged, cells, reading)
-                for logged, cells in zip(self._logged, column_cells(self._logged, data, starts), strict=True)
-                if reading.reads(logged.column.name)
-            }
+            arrays: dict[str, pa.Array] = {}
+            for logged, cells in zip(self._logged, column_cells(self._logged, data, starts), strict=True):
+                if reading.reads(logged.column.name):
+                    arrays |= self._values(logged, cells, reading)
             return Decoded(pa.table(arrays), kinds.astype(np.int8), item.astype(np.int64))
 
     def split(self, item: tuple[int, bytes], /) -> Sequence[tuple[int, bytes]]:
@@ -74,12 +73,12 @@ class RowDecoder:
         step = 1 if kind in binlog.WRITES or kind in binlog.DELETES else 2
         return [(kind, images[start:end]) for start, end in pairwise([*starts[::step], len(images)])]
 
-    def _values(self, logged: Logged, cells: Cells, reading: Reading) -> pa.Array:
+    def _values(self, logged: Logged, cells: Cells, reading: Reading) -> dict[str, pa.Array]:
         column = logged.column
         if column.kind in ("date", "datetime", "timestamp"):
             return date_values(column, cells, date_parts(logged, cells), reading)
         if column.kind == "text":
-            return utf8(
-                self._charsets.recoded(cells.binary(), logged.collation), column.name, reading.warnings
-            )
-        return values(logged, cells)
+            return utf8(self._charsets.recoded(cells.binary(), logged.collation), column.name)
+        if column.is_wide:
+            return wide_decimals(column, values(logged, cells), reading)
+        return {column.name: values(logged, cells)}

@@ -12,7 +12,7 @@ from lakehouse_assets.cdc.mysql.columns import Column, columns_of
 from lakehouse_assets.cdc.mysql.connection import QUERY, Connection
 from lakehouse_assets.cdc.mysql.dates import date_values, parts_of_text
 from lakehouse_assets.cdc.mysql.tokens import quoted
-from lakehouse_assets.cdc.mysql.values import vectors
+from lakehouse_assets.cdc.mysql.values import vectors, wide_decimals
 
 BATCH_BYTES = 8 << 20
 _NULL = 251
@@ -50,7 +50,8 @@ def select(
 def _decoded(columns: Sequence[Column], rows: list[bytes], reading: Reading) -> pa.Table:
     data = np.frombuffer(b"".join([*rows, b"\0"]), np.uint8)
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    at, arrays = lengths.cumsum() - lengths, {}
+    at = lengths.cumsum() - lengths
+    arrays: dict[str, pa.Array] = {}
     for column in columns:
         first = data[at]
         sizes, extra = first.astype(np.int64) * (first < _NULL), _LENGTH_BYTES[first]
@@ -58,18 +59,24 @@ def _decoded(columns: Sequence[Column], rows: list[bytes], reading: Reading) -> 
             sizes[extra == width] = little_endian(gather(data, at[extra == width] + 1, width))
         starts = at + 1 + extra
         at = starts + sizes
-        arrays[column.name] = _values(column, Cells(data, starts, at, first == _NULL), reading)
+        arrays |= _values(column, Cells(data, starts, at, first == _NULL), reading)
     return pa.table(arrays)
 
 
-def _values(column: Column, cells: Cells, reading: Reading) -> pa.Array:
+def _values(column: Column, cells: Cells, reading: Reading) -> dict[str, pa.Array]:
     match column.kind:
         case "date" | "datetime" | "timestamp":
             return date_values(column, cells, parts_of_text(column, cells), reading)
+        case "text" | "enum" | "set" | "json":
+            return utf8(cells.binary(), column.name)
+        case "decimal" if column.is_wide:
+            return wide_decimals(column, cells.binary().view(pa.string()), reading)
         case "bytes":
-            return cells.binary()
+            found = cells.binary()
         case "vector":
-            return vectors(cells)
+            found = vectors(cells)
         case "float":
-            return cells.binary().view(pa.string()).cast(pa.float64()).cast(pa.float32())
-    return utf8(cells.binary(), column.name, reading.warnings).cast(column.type.arrow)
+            found = cells.binary().view(pa.string()).cast(pa.float64()).cast(pa.float32())
+        case _:
+            found = cells.binary().view(pa.string()).cast(column.type.arrow)
+    return {column.name: found}

@@ -6,11 +6,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakehouse_assets.cdc import unfit
+from lakehouse_assets.cdc.databases.protocol import Reading
 from lakehouse_assets.cdc.mysql import dates
 from lakehouse_assets.cdc.mysql.binary_json import digit_groups, json_text
 from lakehouse_assets.cdc.mysql.cells import Cells, Matrix, Numbers, big_endian, digits, little_endian, texts
 from lakehouse_assets.cdc.mysql.columns import MAX_DIGITS, Column
 from lakehouse_assets.cdc.mysql.table_map import Logged, decimal_bytes
+from storage_core.format.types import FLOATS, TEXTS
 
 
 def values(logged: Logged, cells: Cells) -> pa.Array:
@@ -46,6 +49,18 @@ def values(logged: Logged, cells: Cells) -> pa.Array:
     # The log leaves out the zeros that pad a BINARY.
     padding = pc.binary_repeat(b"\0", pa.array(np.maximum(column.size - (cells.ends - cells.starts), 0)))
     return pc.binary_join_element_wise(cells.binary(), padding, b"")
+
+
+def wide_decimals(column: Column, texts: pa.Array, reading: Reading) -> dict[str, pa.Array]:
+    """The values of a decimal with more digits than a table's can have, in the type that the table has."""
+    held = reading.types.get(column.name, column.type)
+    if held.kind in TEXTS:
+        return {column.name: texts}
+    if held.kind in FLOATS:
+        return {column.name: texts.cast(held.arrow)}
+    return unfit.with_text(
+        column.name, unfit.decimals(texts, held if held.kind == "DECIMAL" else column.type), texts
+    )
 
 
 def vectors(cells: Cells) -> pa.Array:

@@ -4,8 +4,10 @@ from contextlib import closing
 
 import pytest
 
+from lakehouse_assets import cdc
 from lakehouse_assets.cdc.databases.protocol import Diverged
 from lakehouse_assets.cdc.mysql.positions import place_of
+from tests.lakehouse_assets.cdc.mysql.test_syncing import rows, sync
 from tests.support.source_logs import Watcher, opened
 
 
@@ -40,6 +42,22 @@ def test_reused_gtids_are_told_from_those_that_were_read(spare_shop):
                     source.check_position(position)
             server.root(f"INSERT INTO {shop.name}.t VALUES ({key})")
         source.check_position(kept)
+
+
+def test_a_restore_tags_and_reloads_a_table_and_a_restart_does_not(catalog, spare_shop):
+    server, table = spare_shop.server, f"{spare_shop.name}.t"
+    spare_shop("CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1)")
+    sync(catalog, spare_shop.url)
+    server.back_up()
+    server.root(f"INSERT INTO {table} VALUES (2)")
+    assert sync(catalog, spare_shop.url)["t"].warnings == ()
+    server.restore()
+    server.root(f"INSERT INTO {table} VALUES (3); INSERT INTO {table} VALUES (4)")
+    assert cdc.poll(catalog, spare_shop.url, "ods", {"t": cdc.TableSpec()})
+    assert "restored" in str(sync(catalog, spare_shop.url)["t"].warnings)
+    assert rows(catalog) == [(1,), (3,), (4,)]
+    (tag,) = (it.name for it in catalog.table("ods.t").tags() if "restore" in it.name)
+    assert sorted(catalog.table("ods.t").read(tag=tag)["id"].to_pylist()) == [1, 2]
 
 
 def test_a_reset_is_noticed_while_the_log_is_read_and_when_it_was_empty(spare_shop):

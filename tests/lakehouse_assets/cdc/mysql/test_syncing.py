@@ -12,6 +12,8 @@ from pymysql import OperationalError
 from lakehouse_assets import cdc
 from lakehouse_assets.cdc import TableSpec
 from lakehouse_assets.cdc.databases import following
+from lakehouse_assets.cdc.mysql import definitions
+from lakehouse_assets.cdc.mysql.columns import as_digits
 from storage_core import Table
 from storage_core.errors import InvalidInput
 from tests.support.mirroring import survive_kills
@@ -42,8 +44,73 @@ def test_a_zero_date_in_a_required_column_is_null_from_the_load_and_from_the_log
     shop("SET sql_mode = ''; CREATE TABLE t (id INT PRIMARY KEY, d DATETIME NOT NULL)")
     for key in (1, 2):
         shop(f"INSERT INTO t VALUES ({key}, '0000-00-00 00:00:00')")
-        assert "0000-00-00" in sync(catalog, shop.url)["t"].warnings[0]
-    assert rows(catalog) == [(1, None), (2, None)]
+        sync(catalog, shop.url)
+    assert rows(catalog, columns=["id", "d", "d__text"]) == [
+        (it, None, "0000-00-00 00:00:00") for it in (1, 2)
+    ]
+    shop("UPDATE t SET d = '2020-01-01' WHERE id = 1; DELETE FROM t WHERE id = 2")
+    sync(catalog, shop.url)
+    assert rows(catalog) == [(1, datetime(2020, 1, 1), None)]
+
+
+def test_a_wide_decimal_is_a_number_except_in_a_key_or_where_the_table_has_it_as_text(
+    catalog, shop, monkeypatch
+):
+    shop(
+        f"CREATE TABLE t (id DECIMAL(65,0) PRIMARY KEY, v DECIMAL(40,1)); INSERT INTO t VALUES ({10**50}, 9)"
+    )
+    with monkeypatch.context() as patch:  # as such a table was first stored
+        patch.setattr(definitions, "as_digits", lambda columns, _: as_digits(columns, ["id", "v"]))
+        sync(catalog, shop.url)
+    shop("INSERT INTO t VALUES (2, 10)")
+    assert sync(catalog, shop.url)["t"].warnings == ()
+    assert not cdc.poll(catalog, shop.url, "ods", {"t": TableSpec()})
+    shop("ALTER TABLE t ADD n INT DEFAULT 1")
+    sync(catalog, shop.url)
+    assert rows(catalog) == [(str(10**50), "9.0", 1), ("2", "10.0", 1)]
+    sync(catalog, shop.url, reload=["t"])
+    shop("UPDATE t SET v = v + 0.5")
+    sync(catalog, shop.url)
+    assert rows(catalog) == [(str(10**50), Decimal("9.5"), 1), ("2", Decimal("10.5"), 1)]
+
+
+def test_a_table_with_no_key_keeps_its_repeated_rows(catalog, any_shop):
+    any_shop("CREATE TABLE t (n INT, v JSON); INSERT INTO t VALUES (1, '[1]'), (1, '[1]'), (2, NULL)")
+    for statements in (
+        "DO 0",
+        "INSERT INTO t SELECT * FROM t",
+        "DELETE FROM t LIMIT 1; UPDATE t SET n = 2 LIMIT 2",
+    ):
+        any_shop(statements)
+        assert sync(catalog, any_shop.url)["t"].warnings == ()
+        assert_mirrored(catalog, any_shop)
+
+
+def test_a_key_is_widened_with_its_tags_kept(catalog, shop):
+    shop("CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (7, 0)")
+    sync(catalog, shop.url)
+    catalog.table("ods.t").create_tag("before")
+    for kind, key in (("INT UNSIGNED", 2**31), ("BIGINT", 2**40), ("BIGINT UNSIGNED", 2**64 - 1)):
+        shop(f"ALTER TABLE t MODIFY id {kind}; INSERT INTO t VALUES ({key}, 0); UPDATE t SET v = v + 1")
+        sync(catalog, shop.url)
+        assert sorted(rows(catalog)) == shop("SELECT * FROM t ORDER BY id")
+    assert catalog.table("ods.t").read(tag="before").to_pylist() == [{"id": 7, "v": 0}]
+
+
+@pytest.mark.parametrize("kind", ["CHAR(3)", "VARCHAR(3)"])
+def test_keys_that_a_collation_makes_equal_leave_one_row(catalog, shop, kind):
+    shop(f"CREATE TABLE t (k {kind} COLLATE utf8mb4_general_ci PRIMARY KEY, v INT)")
+    shop("INSERT INTO t VALUES ('a', 0)")
+    sync(catalog, shop.url)
+    for statements in (
+        "REPLACE INTO t VALUES ('A ', 1)",
+        "INSERT INTO t VALUES ('á', 2) ON DUPLICATE KEY UPDATE k = 'á  ', v = 2",
+        "SET sql_mode = PAD_CHAR_TO_FULL_LENGTH; UPDATE t SET v = 3; INSERT INTO t VALUES ('b', 1)",
+        "DELETE FROM t WHERE k = 'A'",
+    ):
+        shop(f"{statements}; SET sql_mode = DEFAULT")
+        sync(catalog, shop.url)
+        assert_mirrored(catalog, shop)
 
 
 def test_a_zero_date_in_a_key_stops_the_table_unless_it_is_declared_text(catalog, shop):
@@ -257,7 +324,11 @@ def test_a_sync_moves_to_a_promoted_replica(catalog, mysql8, tmp_path_factory):
         replicate()
         replica.root(f"STOP REPLICA; INSERT INTO {shop.name}.T VALUES (4)")
         assert sync(catalog, promoted)["t"].rows == 2
-    assert rows(catalog) == [(2,), (3,), (4,)]
+        assert rows(catalog) == [(2,), (3,), (4,)]
+
+        shop("INSERT INTO T VALUES (5); INSERT INTO T VALUES (6)")  # on the old primary, which lacks 4
+        assert "failover" in str(sync(catalog, shop.url)["t"].warnings)
+    assert rows(catalog) == [(2,), (3,), (5,), (6,)]
 
 
 class Workload:

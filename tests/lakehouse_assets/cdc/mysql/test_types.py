@@ -35,8 +35,8 @@ CASES = [
     ("BIT(64)", "DECIMAL(20, 0)", {"18446744073709551614": Decimal(2**64 - 2)}),
     ("DECIMAL(10,2)", "DECIMAL(10, 2)", {"7.90": Decimal("7.90"), "-0.01": Decimal("-0.01")}),
     ("DECIMAL(38,10)", "DECIMAL(38, 10)", {f"-{NINES[7:46]}": Decimal(f"-{NINES[7:46]}")}),
-    ("DECIMAL(65,30)", "STRING", {NINES: NINES, "-0.5": "-0." + "5".ljust(30, "0")}),
-    ("DECIMAL(40,0) ZEROFILL", "STRING", {"12": "12", "0": "0"}),
+    ("DECIMAL(65,30)", "DECIMAL(38, 18)", {NINES: None, "-0.5": Decimal("-0.5"), "1e-19": None}),
+    ("DECIMAL(40,0) ZEROFILL", "DECIMAL(38, 0)", {"12": 12, "0": 0, "1e38": None}),
     ("FLOAT", "FLOAT", {"3.14": 3.140000104904175, "16777215": 16777215.0, "1e-45": 1.401298464324817e-45}),
     ("DOUBLE", "DOUBLE", {"0.1e0 + 0.2e0": 0.30000000000000004, "-1.7e308": -1.7e308}),
     ("FLOAT(7,2)", "FLOAT", {"1.1": 1.100000023841858}),
@@ -74,14 +74,15 @@ CASES = [
 
 
 def both(shop, fill):
-    """The rows that `fill` inserts into t, once the log and the load are known to agree on them."""
+    """The rows that `fill` inserts into t, on which log and load agree, and the texts of unfit values."""
     watcher, reading = Watcher(shop.url), Reading()
     fill()
     logged = watcher.decoded().rows
-    assert logged.schema == watcher.tables[0].schema
     assert logged.to_pylist() == loaded(shop.url, reading=reading).to_pylist()
-    assert watcher.reading.warnings == reading.warnings
-    return logged, reading.warnings
+    texts = {name: logged[name].to_pylist() for name in logged.column_names if name.endswith("__text")}
+    logged = logged.drop_columns(list(texts))
+    assert logged.schema == watcher.tables[0].schema
+    return logged, {name.removesuffix("__text"): it for name, it in texts.items()}
 
 
 def test_every_type(any_shop):
@@ -97,7 +98,7 @@ def test_every_type(any_shop):
     rows = [[str(n), *([*values, *["DEFAULT"] * 4][n] for *_, values in cases)] for n in range(4)]
     listed = ", ".join(f"({', '.join(row)})" for row in rows)
 
-    found, warnings = both(any_shop, lambda: any_shop(f"INSERT INTO t (id, {names}) VALUES {listed}"))
+    found, texts = both(any_shop, lambda: any_shop(f"INSERT INTO t (id, {names}) VALUES {listed}"))
 
     described = Watcher(any_shop.url).tables[0].columns
     for at, (kind, ours, values) in enumerate(cases[:-1]):
@@ -105,8 +106,20 @@ def test_every_type(any_shop):
         assert found[f"c{at}"].to_pylist() == [*values.values(), *[None] * 4][:4], kind
     assert found.columns[-2].to_pylist() == [1, 2, 3, 4]
     assert found["hidden"].to_pylist() == [5] * 4
-    assert len(warnings) == 5
-    assert all("0000-00-00" in warning for warning in warnings)
+    assert [[it for it in own if it] for own in texts.values()] == [
+        [NINES, "0." + "1".rjust(19, "0").ljust(30, "0")],
+        ["1" + "0" * 38],
+        ["0000-00-00"],
+        ["2020-00-00", "2023-02-29"],
+        ["0000-00-00 00:00:00"],
+        ["2020-01-00 00:00:00.000000"],
+        ["0000-00-00 00:00:00.0000"],
+    ]
+    assert all(
+        (it is None) or (found[name][at].as_py() is None)
+        for name in texts
+        for at, it in enumerate(texts[name])
+    )
 
 
 def test_dates_off_the_calendar_are_kept_in_a_string_column(shop):
@@ -145,9 +158,12 @@ def test_random_decimals_and_times_of_every_width(shop, seed):
         return f"{text}.{rng.randrange(10**digits):0{digits}}" if digits else text
 
     rows = [(n, *(number(*shape) for shape in shapes), *map(duration, range(7))) for n in range(40)]
-    found, _ = both(shop, lambda: shop(f"INSERT INTO t VALUES {', '.join(['%s'] * len(rows))}", *rows))
-    expected = [[f"{it:f}" if 38 < at < 66 else it for at, it in enumerate(row)] for row in rows]
-    assert [list(row.values()) for row in found.to_pylist()] == expected
+    found, texts = both(shop, lambda: shop(f"INSERT INTO t VALUES {', '.join(['%s'] * len(rows))}", *rows))
+    assert min(int(name[1:]) for name in texts) > 38
+    assert rows == [
+        tuple(Decimal(texts[name][at]) if it is None else it for name, it in row.items())
+        for at, row in enumerate(found.to_pylist())
+    ]
 
 
 def document(rng, depth=0):
@@ -235,11 +251,10 @@ def test_every_character_set_gives_the_servers_text(shop):
     assert [tuple(row.values()) for row in found.to_pylist()] == shop("SELECT * FROM t")
 
 
-def test_bytes_that_are_not_utf8_are_written_out_with_a_warning(shop):
+def test_bytes_that_are_not_utf8_are_written_out_beside_the_column(shop):
     shop("CREATE TABLE t (id INT PRIMARY KEY, s VARCHAR(5) CHARSET ucs2)")
-    found, warnings = both(shop, lambda: shop("INSERT INTO t VALUES (1, X'0061D83D'), (2, 'é')"))
-    assert found["s"].to_pylist() == [r"a\xed\xa0\xbd", "é"]
-    assert "not UTF-8" in warnings.pop()
+    found, texts = both(shop, lambda: shop("INSERT INTO t VALUES (1, X'0061D83D'), (2, 'é')"))
+    assert (found["s"].to_pylist(), texts) == ([None, "é"], {"s": [r"a\xed\xa0\xbd", None]})
 
 
 def test_a_value_larger_than_a_packet(shop):
