@@ -94,8 +94,8 @@ class Session:
                 copy = type(spark)(spark.sparkContext, spark._jsparkSession.cloneSession())
             else:
                 copy = spark.cloneSession()
-                scope.callback(copy.client.close)
-                scope.callback(copy.client.release_session)
+                # This holds on to the copy, which closes its client when it is collected.
+                scope.callback(lambda: copy.client.release_session())  # noqa: PLW0108
             return cast("SparkSession", copy)
 
         zoned = Session(self.catalog, start, self.database)

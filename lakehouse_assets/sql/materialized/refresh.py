@@ -103,12 +103,15 @@ class _Refresh:
         self._text = self._table.progress(PROGRESS) if self._table else None
         self._reflected = Reflected.parse(self._text)
         stored = stored or self._old or Stored("")
+        check_no_cycle(catalog, name, stored)
+        self._check_layout()
         # A definition that names no time zone keeps that of its rows, and a new one takes the caller's.
-        known = next((it.zone for it in (stored, self._old, self._reflected) if it and it.zone), None)
-        zone = known or zone_text(str(session.spark.conf.get(ZONE)))
+        zone = next((it.zone for it in (stored, self._old, self._reflected) if it and it.zone), None)
+        if zone is None:
+            plan_of(Reads(session), stored)  # which refuses a bad query before Spark is started
+            zone = zone_text(str(session.spark.conf.get(ZONE)))
         self._stored, self._session = replace(stored, zone=zone), session.in_zone(zone, scope)
         self._options = self._stored.options_since(self._old)
-        check_no_cycle(catalog, name, self._stored)
         self._reads = Reads(self._session)
         self._plan, self._sources = plan_of(self._reads, self._stored)
         self._tables = {source.name: source for source in self._sources.values()}
@@ -118,7 +121,6 @@ class _Refresh:
         self._inputs = input_states(self._sources, self._columns)
 
     def run(self, *, full: bool) -> Refreshed:
-        self._check_layout()
         done = self._refreshed("a full refresh was asked for" if full else self._outdated())
         catalog = self._session.catalog
         if self._table and (self._options or self._layout):  # which makes no new schema if nothing differs

@@ -149,9 +149,9 @@ class Stored:
             (u, s) for u, s in (("HOUR", 3600), ("MINUTE", 60), ("SECOND", 1)) if not seconds % s
         )
         return [
+            *([f"TIME ZONE {literal(self.zone)}"] if self.zone else []),
             *([f"FRESHNESS = INTERVAL '{seconds // size}' {unit}"] if seconds else []),
             *([f"REFRESH_MODE = {self.mode.upper()}"] if self.mode else []),
-            *([f"TIME ZONE {literal(self.zone)}"] if self.zone else []),
             f"AS {self.query}",
         ]
 

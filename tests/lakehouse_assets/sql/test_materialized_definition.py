@@ -77,6 +77,16 @@ def test_expiry_in_an_input_leaves_the_result_equal_to_its_query(sql, catalog):
     assert refreshed() == {"a": 1, "b": 2, "c": 1}
 
 
+def test_a_refresh_undoes_what_another_engine_wrote(sql, catalog, java, tmp_path):
+    catalog.create_table("db.t", "id BIGINT", primary_key="id").write(pa.table({"id": [1]}))
+    sql("CREATE MATERIALIZED TABLE db.m (PRIMARY KEY (id)) WITH ('bucket' = '1') AS SELECT id FROM db.t")
+    java.table(tmp_path / "warehouse", "db.m").write(pa.table({"id": [2]}))
+    catalog.table("db.m").compact(full=True)
+    assert staleness(catalog, "db.m") == "another engine has written to it"
+    assert sql("ALTER MATERIALIZED TABLE db.m REFRESH; SELECT * FROM db.m") == [(1,)]
+    assert staleness(catalog, "db.m") is None
+
+
 def test_a_table_that_is_made_without_fault_logs_no_error(sql, catalog):
     catalog.create_table("db.t", "id INT, g STRING", primary_key="id")
     logger, handler, logged = PySparkLogger.getLogger("SQLQueryContextLogger"), logging.Handler(), []
