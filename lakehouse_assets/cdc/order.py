@@ -1,13 +1,9 @@
-"""The order in which the changes of one key apply.
+"""The columns that events carry beside a row's own, and the order in which the changes of one key apply.
 
-Changes apply as they arrive, except that one gives way to an earlier arrival when the source's log
-position says that it is older and the source's clock does not contradict that. The clock is what keeps
-a failover or a restore, which starts positions again, from making every new change look old.
+Changes apply in the order of their positions. One without a position keeps its place among its key's.
 """
 
 from collections.abc import Mapping, Sequence
-from functools import cmp_to_key
-from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,65 +18,29 @@ OP, FILE, BYTE = PREFIX + "op", PREFIX + "file", PREFIX + "byte"
 STAMP = (PREFIX + "log_position", PREFIX + "time", PREFIX + "log")
 ARRIVED = PREFIX + "arrived"  # when a partition took the message, in ms
 APPLIED = PREFIX + "applied"  # true for a change that the table holds, read again because of a late one
+CONTENT = PREFIX + "content"  # a checksum of the row as the message has it, for an append-only table
+PARTIAL = PREFIX + "partial"  # true for an update or a delete whose message may not hold the whole old key
 UNSENT = PREFIX + "unsent_"  # and a case-folded column name: true where the source left the value out
 
 TRUNCATE = 4  # an OP, beside the row kinds
 
-# A transaction that PostgreSQL's snapshot does not see may have begun before it, at lower positions.
-# So a snapshot's row can be outdated by a change, but outdates none.
-SNAPSHOT_LOG = -1
-
-# MySQL stamps a change when its statement begins, so after a wait for a lock, time runs behind position.
-CLOCK_SLACK_MS = 300_000
-
 Ints = NDArray[np.int64]
 
 
-class Stamp(NamedTuple):
-    """Where a change stands: position, source time in ms, and the server whose log it is. 0 is unknown.
-
-    The members may be arrays.
-    """
-
-    position: Any
-    time: Any
-    log: Any
-
-
-def is_older(late: Stamp, early: Stamp) -> Any:
-    """Whether a change happened before one that arrived earlier."""
-    same_log = (late.log == early.log) | (late.log <= 0) | (early.log <= 0)
-    clock_agrees = (late.time < early.time) | (same_log & (late.time - CLOCK_SLACK_MS <= early.time))
-    behind = (late.position > 0) & (late.position < early.position) & (early.log != SNAPSHOT_LOG)
-    return behind & (clock_agrees | (early.time == 0))
-
-
-def stamps(events: pa.Table) -> Stamp:
-    """The stamps of some events."""
-    return Stamp(*(events[name].to_numpy() for name in STAMP))
-
-
-def after_truncates(events: pa.Table, applied: Stamp | None) -> tuple[pa.Table, bool]:
-    """The events that no truncate wipes out, and whether there is a truncate after the one `applied`."""
-    if applied:
-        all_stamps = stamps(events)
-        repeated = (events[OP].to_numpy() == TRUNCATE) & (all_stamps.position == applied.position)
-        events = events.filter(~(is_older(all_stamps, applied) | (repeated & (applied.position > 0))))
+def after_truncates(events: pa.Table) -> pa.Table:
+    """The events that no truncate wipes out."""
     truncates = events[OP].to_numpy() == TRUNCATE
     if not truncates.any():
-        return events, False
-    all_stamps, rows = stamps(events), np.flatnonzero(truncates)
-    at = _sorted(rows, all_stamps)[-1]
-    last = Stamp(*(int(column[at]) for column in all_stamps))
-    if last.position:  # of a truncate delivered twice, the first counts
-        at = int(rows[all_stamps.position[rows] == last.position][0])
-    survives = np.where(np.arange(len(events)) < at, is_older(last, all_stamps), ~is_older(all_stamps, last))
-    return events.filter(survives & ~truncates), True
-
-
-def last_of(arrivals: Sequence[Stamp]) -> Stamp:
-    """The latest of some changes."""
-    return arrivals[_sorted(np.arange(len(arrivals)), Stamp(*np.array(arrivals, np.int64).T))[-1]]
+        return events
+    positions, rows = events[STAMP[0]].to_numpy(), np.flatnonzero(truncates)
+    survives = np.arange(len(events)) > rows[-1]
+    if last := positions[rows].max():  # of a truncate delivered twice, the first counts
+        at = rows[positions[rows] == last][0]
+        after = np.arange(len(events)) > at
+        survives = np.where((positions > 0) & (positions != last), positions > last, after)
+        if len(blind := rows[(positions[rows] == 0) & (rows > at)]):
+            survives &= np.arange(len(events)) > blind[-1]
+    return events.filter(survives & ~truncates)
 
 
 def is_in_order(events: pa.Table) -> bool:
@@ -92,12 +52,10 @@ def is_in_order(events: pa.Table) -> bool:
 def by_key(events: pa.Table, key: Sequence[str]) -> tuple[Ints, Ints]:
     """The rows with each key's changes together and in order, and a number for the key of each of those."""
     rows, keys = grouped(events, key)
-    all_stamps = stamps(events)
-    positions = all_stamps.position[rows]
-    ranks = keys * len(rows) + np.unique(positions, return_inverse=True)[1]
-    disordered = np.unique(keys[(positions > 0) & (ranks < np.maximum.accumulate(ranks))])
-    for start, end in zip(keys.searchsorted(disordered), keys.searchsorted(disordered, "right"), strict=True):
-        rows[start:end] = _sorted(rows[start:end], all_stamps)
+    positions = events[STAMP[0]].to_numpy()[rows]
+    if not is_in_order(events):
+        placed = np.flatnonzero(positions > 0)
+        rows[placed] = rows[placed[np.lexsort((positions[placed], keys[placed]))]]
     return rows, keys
 
 
@@ -127,31 +85,18 @@ def old_key_rows(events: pa.Table) -> Ints:
     return found
 
 
-def interleaved(events: pa.Table, partitions: Mapping[int, str]) -> pa.Table:
-    """Events of several partitions by their time of arrival, those of each staying in their order.
+def lanes(events: pa.Table, paths: Mapping[int, str]) -> Ints:
+    """For each event a number for its file or partition. `paths` has the path of each file number."""
+    listed = np.array([paths.get(number, "") for number in range(max(paths, default=0) + 1)])
+    return np.unique(listed, return_inverse=True)[1].take(events[FILE].to_numpy())
 
-    `partitions` has the partition of each file number.
-    """
-    paths = np.array([partitions.get(number, "") for number in range(max(partitions, default=0) + 1)])
-    numbers = np.unique(paths, return_inverse=True)[1][events[FILE].to_numpy()]
-    if not len(numbers) or (numbers == numbers[0]).all():
+
+def interleaved(events: pa.Table, paths: Mapping[int, str]) -> pa.Table:
+    """Events of several partitions by their time of arrival, those of each staying in their order."""
+    if ARRIVED not in events.column_names or not np.diff(numbers := lanes(events, paths)).any():
         return events
     rows = np.argsort(numbers, kind="stable")
     times = events[ARRIVED].to_numpy()[rows]
     for own in np.split(times, np.flatnonzero(np.diff(numbers[rows])) + 1):
         np.maximum.accumulate(own, out=own)
     return events.take(rows[np.argsort(times, kind="stable")])
-
-
-def _sorted(rows: Ints, all_stamps: Stamp) -> list[int]:
-    own = map(Stamp, *(column[rows].tolist() for column in all_stamps))
-    stamp = dict(zip(rows.tolist(), own, strict=True))
-
-    def compare(a: int, b: int) -> int:
-        if a < b:
-            return 1 if is_older(stamp[b], stamp[a]) else -1
-        return -1 if is_older(stamp[a], stamp[b]) else 1
-
-    # A change without a position keeps its place, so that it cannot hide a disorder between its neighbours.
-    placed = iter(sorted((row for row in stamp if stamp[row].position), key=cmp_to_key(compare)))
-    return [next(placed) if stamp[row].position else row for row in stamp]

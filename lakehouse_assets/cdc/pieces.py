@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lakehouse_assets.cdc.decode.tokens import Ints
+from lakehouse_assets.cdc.spec import Origin
 from storage_core.files.store import FileInfo
 
 MAX_MESSAGE_BYTES = 16 * 2**20
@@ -26,6 +27,7 @@ class Piece(NamedTuple):
     aligned: bool = True
     format: str = ""  # empty while nothing tells
     table: str = ""  # that of rows which name none
+    origins: tuple[Origin, ...] = ()  # up to two of the source tables of a partition's earlier messages
 
 
 class Probe(NamedTuple):
@@ -46,6 +48,7 @@ class Reader:
     cut_short: bool = False  # it held more than was guessed, and later pieces must wait for the rest
     head: int | None = None  # what the file is known by: the checksum of its first line
     tail: Probe = Probe()  # noqa: RUF009 (immutable)
+    origins: tuple[Origin, ...] = ()  # as its piece's, after the reading
     messages: int = 0
     size: int = 0
 
@@ -61,12 +64,13 @@ class Records:
     keys: list[bytes | None] | None = None
     times: Ints | None = None  # ms since 1970; 0 is unknown
     topic: str = ""
-    follows: int = -1  # the offset of the message before the first, where that is known
+    follows: tuple[bytes | None, bytes] = (None, b"")  # the key and value before the first, where known
+    origins: tuple[Origin, ...] = ()  # as a piece's
     folders: dict[str, str | None] = field(default_factory=dict)  # the columns that a file's path holds
     position: int = 0  # of a file of AWS DMS among its table's
 
     @property
-    def origin(self) -> tuple[str, str, str]:
+    def origin(self) -> Origin:
         """The source table of rows that name none. A topic `shop.orders` is the table `orders` of `shop`."""
         schema, _, name = self.table.rpartition(".")
         return "", schema, name

@@ -9,6 +9,7 @@ from typing import Literal
 
 import pyarrow as pa
 
+from lakehouse_assets.cdc.letter_case import field_of
 from lakehouse_assets.cdc.shaping.expressions import Expression
 from lakehouse_assets.cdc.unfit import owner_of
 from storage_core.errors import InvalidInput, about
@@ -101,7 +102,9 @@ class TableSpec:
 def excludes(spec: TableSpec, column: str) -> bool:
     """Whether a column of the source stays out of the table. The text of its unfit values goes with it."""
     return any(
-        _matches(name, pattern) for pattern in spec.exclude_columns for name in (column, owner_of(column))
+        _matches(name, pattern)
+        for pattern in spec.exclude_columns
+        for name in (column, field_of(owner_of(column)))
     )
 
 
@@ -194,7 +197,8 @@ class Discover:
         include: Patterns for `table`, `schema.table` or `db.schema.table`, with `*` and `?`. By default all.
         exclude: Patterns that overrule those.
         prefix: Goes before each table's name. `{database}` and `{schema}` in it stand for the source's.
-        merge_shards: Source tables that get the same name are merged. By default that is an error.
+        merge_shards: Source tables that get the same name are merged, also across servers.
+            By default that is an error.
         like: The declaration of each such table.
     """
 
@@ -291,6 +295,10 @@ class Routes:
 
     def _declared(self, name: str) -> str | None:
         return name if name in self._named else self._folded.get(name.casefold())
+
+    def merges(self, name: str) -> bool:
+        """Whether the user has asked for a table to take the rows of several sources."""
+        return self.rules.merge_shards or any(sign in (self.spec(name).source or "") for sign in "*?[")
 
     def check_origins(self, name: str, origins: Iterable[Origin]) -> None:
         """Refuse to mix source tables that only share a name."""

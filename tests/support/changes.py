@@ -8,6 +8,7 @@ from lakehouse_assets.cdc import TableSpec, poll, sync
 
 EPOCH_MS = 1_700_000_000_000
 UNSENT = "__debezium_unavailable_value"
+SKIP = {"lost": "skip"}
 
 
 def message(op, after=None, before=None, *, table="t", pos=None, fields=None, **source):
@@ -24,6 +25,13 @@ def message(op, after=None, before=None, *, table="t", pos=None, fields=None, **
         body = {"schema": {"type": "struct", "fields": images}, "payload": body}
     text = json.dumps(body, default=lambda number: f"<<{number.text}>>", ensure_ascii=False)
     return text.replace('"<<', "").replace('>>"', "")
+
+
+def postgres(op, row, *, lsn, commit=None, tx=None, at=0, **source):
+    """A change under PostgreSQL's default replica identity. `commit` ends the transaction before its own."""
+    sequence = json.dumps([commit and str(commit), str(lsn)])
+    source |= {"lsn": lsn, "sequence": sequence, "txId": tx, "ts_ms": EPOCH_MS + at * 1000}
+    return message(op, *((None, row) if op == "d" else (row, None)), **source)
 
 
 class Number:

@@ -11,7 +11,7 @@ from lakehouse_assets.cdc.decode import tokens as tk
 from lakehouse_assets.cdc.decode.connect import Shape
 from storage_core.format.types import FLOATS, INTEGERS, STRING, TEXTS, Type, widens
 
-BIGINT, DOUBLE = Type("BIGINT"), Type("DOUBLE")
+BIGINT, DOUBLE = numbers.BIGINT, Type("DOUBLE")
 _INTEGER_DIGITS = dict(zip(INTEGERS, (3, 5, 10, 19), strict=True))
 
 
@@ -19,15 +19,17 @@ _INTEGER_DIGITS = dict(zip(INTEGERS, (3, 5, 10, 19), strict=True))
 class Column:
     """A column and its nullable type.
 
-    A "declared" type never changes, and takes whatever converts to it. A "key" is stored and cannot be
-    widened. A "stored" type may be widened. A "guess" holds no rows yet, so it may become any common type.
+    A "declared" type never changes, and takes whatever converts to it. A "fixed" one never changes
+    either. A "stored" type may be widened, and so may a "key" except to a float.
+    A "guess" holds no rows yet, so it may become any common type.
     """
 
     name: str
     type: Type
-    state: Literal["declared", "key", "stored", "guess"] = "guess"
+    state: Literal["declared", "fixed", "key", "stored", "guess"] = "guess"
     required: bool = False
     stored: bool = False  # the table has it
+    key: bool = False  # the table has it in a key, so its type cannot be replaced
     textual: bool = False  # a guess from text, which becomes STRING if other values contradict it
     weak: bool = False  # a guess that gives way to any other
 
@@ -39,13 +41,16 @@ def choose(name: str, tokens: pa.Array, shape: Shape | None, known: Column | Non
     if shape:
         if known is None:
             return Column(name, shape.type)
-        wanted = common(known.type, shape.type)
+        is_text = shape.spelling == "scaled" and known.type.kind in TEXTS
+        wanted = known.type if is_text else common(known.type, shape.type)
     elif tokens.null_count == len(tokens):
         return known
     else:
         known = known or Column(name, _first_guess(tokens))
         wanted = _holding(tokens, known)
-    if wanted == known.type or (wanted and known.state == "key"):
+    if wanted and known.state == "key" and widens(known.type, wanted) and wanted.kind not in FLOATS:
+        return replace(known, type=wanted) if shape or wanted.kind in INTEGERS else known
+    if wanted == known.type or (wanted and known.state in ("key", "fixed")):
         return known
     if wanted and (known.state == "guess" or _may_become(known.type, wanted)):
         return replace(known, type=wanted)
@@ -54,7 +59,7 @@ def choose(name: str, tokens: pa.Array, shape: Shape | None, known: Column | Non
     raise tk.BadRow(
         _first_misfit(tokens, shape, known.type),
         f"the values need {shape.type if shape else wanted}, and the column is {known.type}, which cannot be "
-        f"widened to that. Mend the message, or declare the column as {known.type} to convert what fits",
+        f"widened to that. {numbers.MEND}",
     )
 
 

@@ -46,6 +46,8 @@ _PRIMITIVES = {
     "bytes": BYTES,
 }
 
+SCALED = Shape(Type("DECIMAL", size=MAX_DIGITS, scale=18), "scaled")  # each value has a scale of its own
+
 _CONNECT, _TIME = "org.apache.kafka.connect.data.", "io.debezium.time."
 _LOGICAL = {
     _CONNECT + "Date": Shape(Type("DATE"), "days"),
@@ -61,8 +63,7 @@ _LOGICAL = {
     _TIME + "NanoTimestamp": Shape(Type("TIMESTAMP", size=9), "instant", 9),
     _TIME + "ZonedTimestamp": Shape(Type("TIMESTAMP_LTZ", size=6)),
     "io.debezium.data.Json": Shape(STRING, "json"),
-    # Each value has a scale of its own, so no DECIMAL is sure to hold the next one.
-    "io.debezium.data.VariableScaleDecimal": Shape(STRING, "scaled"),
+    "io.debezium.data.VariableScaleDecimal": SCALED,
 }
 
 
@@ -79,7 +80,8 @@ def _shape(schema: _Schema, depth: int) -> Shape:
     if depth > MAX_NESTING:
         raise ValueError(f"types may nest at most {MAX_NESTING} deep")
     if schema.name in _LOGICAL:
-        return _LOGICAL[schema.name]
+        found = _LOGICAL[schema.name]
+        return Shape(STRING, "scaled") if found is SCALED and depth > 1 else found
     if schema.name == _CONNECT + "Decimal":
         return _decimal(schema)
     if schema.type in _PRIMITIVES:

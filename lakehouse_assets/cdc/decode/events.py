@@ -5,7 +5,8 @@ import hashlib
 import json
 import uuid
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,15 +14,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_assets.cdc import order
-from lakehouse_assets.cdc.decode import renames, values
+from lakehouse_assets.cdc.decode import encodings, limits, renames, values
 from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.decode.columns import Column, choose
+from lakehouse_assets.cdc.decode.columns import BIGINT, Column, choose, common
 from lakehouse_assets.cdc.decode.connect import Shape
-from lakehouse_assets.cdc.decode.messages import Dialect, Message, Spelled, stamps_of
+from lakehouse_assets.cdc.decode.messages import Dialect, Message, Spelled
+from lakehouse_assets.cdc.decode.numbers import MEND
 from lakehouse_assets.cdc.decode.renames import Rename, final_name
+from lakehouse_assets.cdc.decode.stamps import COLUMNS, Log, stamps_of
 from lakehouse_assets.cdc.shaping.rows import Shaping
+from lakehouse_assets.cdc.unfit import text_column
 from storage_core.errors import suggest
 from storage_core.format.schema import DELETE, INSERT, KEY_PREFIX, KIND, ROW_KIND, SEQUENCE, UPDATE_AFTER
+from storage_core.format.types import STRING, TEXTS
 
 _OPS = {"c": INSERT, "r": INSERT, "u": UPDATE_AFTER, "d": DELETE, "t": order.TRUNCATE}
 
@@ -56,6 +61,7 @@ class Events:
     layout: Layout
     untyped: frozenset[str]
     warnings: tuple[str, ...] = ()
+    logs: dict[int, Log] = field(default_factory=dict)
 
 
 @dataclass
@@ -68,8 +74,11 @@ class _Group:
     shapes: dict[str, Shape]
     tokens: dict[str, pa.Array]
     called: dict[str, str]  # what the messages call the columns that were renamed
+    debezium: bool  # as a dialect's, which flattened messages are too
+    partial: tk.Mask  # as `order.PARTIAL`
     unsent: dict[str, tk.Mask] = field(default_factory=dict)
     spelled: dict[str, Spelled] = field(default_factory=dict)
+    unfit: dict[str, pa.Array] = field(default_factory=dict)  # the text of values that were taken out
 
 
 def decode(
@@ -79,10 +88,13 @@ def decode(
     shaping: Shaping | None = None,
     *,
     named_key: Sequence[str] = (),
+    base64_decimals: bool = False,
+    seen: dict[str, bool] | None = None,
 ) -> Events:
     """Events in the order of the messages. An update that changes its key becomes a delete and an insert.
 
-    `named_key` is the key that the messages name, which the layout's overrules.
+    `named_key` is the key that the messages name, which the layout's overrules. `seen` gets the source's
+    columns, the excluded ones too, and whether a schema names each.
     """
     keyless = bool(shaping and shaping.spec.append_only)
     key = () if keyless else layout.key or tuple(final_name(name, layout.renames) for name in named_key)
@@ -95,25 +107,43 @@ def decode(
     by_schema = _by_schema(messages)
     layout = replace(layout, key=key)
     groups = [
-        _tokenize(messages, rows, schema, layout, dialect, shaping) for schema, rows in by_schema.items()
+        _tokenize(messages, rows, schema, layout, dialect, shaping, {} if seen is None else seen)
+        for schema, rows in by_schema.items()
     ]
     _check_key_is_named(groups, key, layout)
     for group in groups:
         _prepare(group, [messages[row] for row in group.rows.tolist()], layout)
-    columns = _choose_all(groups, layout, dialect)
-    for group in groups:
-        _check_key(group, {name: it.tokens for name, it in group.spelled.items()}, key)
-    table = pa.concat_tables([_typed(group, columns) for group in groups], promote_options="default")
+        if group.debezium and not group.shapes:
+            _find_encodings(group, layout, base64_decimals=base64_decimals)
+    while True:
+        try:
+            columns = _choose_all(groups, layout, dialect)
+            for group in groups:
+                _check_key(group, {name: it.tokens for name, it in group.spelled.items()}, key)
+            parts = [_typed(group, columns) for group in groups]
+            break
+        except tk.BadRow:
+            if not sum(_take_out_unfit(group, layout) for group in groups):
+                raise
+    table = pa.concat_tables(parts, promote_options="default")
     rows = np.concatenate([group.rows for group in groups])
     if (np.diff(rows) < 0).any():
         by_message = rows.argsort(kind="stable")
         table, rows = table.take(by_message), rows[by_message]
-    stamps = stamps_of(messages)[rows]
-    for at, name in enumerate(order.STAMP):
-        table = table.append_column(name, pa.array(stamps[:, at]))
+    stamps, logs = stamps_of(messages)
+    for name, column in zip(COLUMNS, stamps.take(rows), strict=True):
+        table = table.append_column(name, pa.array(column))
+    if keyless:
+        sums = b"".join(hashlib.blake2b(memoryview(it.after), digest_size=8).digest() for it in messages)
+        table = table.append_column(order.CONTENT, pa.array(np.frombuffer(sums, np.int64)[rows]))
     untyped = frozenset(name for group in groups for name in group.tokens if name.casefold() not in columns)
-    warnings = (it.warning for group in groups for it in group.spelled.values() if it.warning)
-    return Events(table, rows, Layout(key, columns), untyped, tuple(dict.fromkeys(warnings)))
+    warnings = [it.warning for group in groups for it in group.spelled.values() if it.warning]
+    warnings += [
+        f"Column {name!r} is null where it cannot hold a value, whose text is in {text_column(name)!r}."
+        for group in groups
+        for name in group.unfit
+    ]
+    return Events(table, rows, Layout(key, columns), untyped, tuple(dict.fromkeys(warnings)), logs)
 
 
 def _by_schema(messages: Sequence[Message]) -> dict[bytes, list[int]]:
@@ -133,6 +163,7 @@ def _tokenize(
     layout: Layout,
     dialect: Dialect,
     shaping: Shaping | None,
+    seen: dict[str, bool],
 ) -> _Group:
     try:
         shapes = dialect.shapes(schema)
@@ -147,17 +178,27 @@ def _tokenize(
         except tk.BadRow as bad:
             reason = _why_no_row(own[bad.row], bytes(images[bad.row])) if bad.reason == tk.NO_OBJECT else None
             raise type(bad)(bad.row, reason or bad.reason) from None
+        debezium = dialect.debezium or "__op" in found or "__deleted" in found
         if (marked := dialect.operations(found)) is not None:
             ops = np.where((marked < 0) | (ops == DELETE), ops, marked)
         tokens = {name: pa.nulls(len(own), pa.string()) for name in shapes} | found
         called = {}
         if layout.renames:
-            shapes, times = dict(shapes), stamps_of(own)[:, 1]
+            shapes, times = dict(shapes), stamps_of(own)[0].time
             called = renames.apply(layout.renames, tokens, shapes, times)
         if shaping and shaping.spec.exclude_columns:
+            seen |= {name: dialect.typed and name in shapes for name in (*called.values(), *tokens)}
             tokens = {name: column for name, column in tokens.items() if shaping.reads(name)}
         tokens = _one_spelling(dialect.arrange(tokens, layout.columns), images, shapes)
-    return _Group(schema, np.array(rows, np.int64), ops, shapes, tokens, called)
+    partial = (ops == UPDATE_AFTER) & debezium
+    for at in np.flatnonzero(ops == DELETE).tolist() if debezium else ():
+        partial[at] = _may_be_filled(own[at])
+    return _Group(schema, np.array(rows, np.int64), ops, shapes, tokens, called, debezium, partial)
+
+
+def _may_be_filled(message: Message) -> bool:
+    """Whether an old row may hold made-up values. MySQL's and SQL Server's are whole."""
+    return not (message.source and (message.source.file or message.source.commit_lsn))
 
 
 def _prepare(group: _Group, messages: Sequence[Message], layout: Layout) -> None:
@@ -255,9 +296,14 @@ def _split_key_changes(group: _Group, messages: Sequence[Message], layout: Layou
     moved = np.zeros(len(updates), bool)
     for name, column in old.items():
         moved |= tk.mask(pc.not_equal(column, group.tokens[name].take(updates)))
+    if len(old) == len(key) and updates:
+        group.partial[updates] &= ~np.logical_and.reduce([tk.mask(it.is_valid()) for it in old.values()])
     if not moved.any():
         return
     at = np.array(updates)[moved]
+    filled = np.array([group.debezium and _may_be_filled(messages[it]) for it in at.tolist()])
+    group.partial = np.concatenate([filled | group.partial[at], group.partial])
+    group.partial[len(at) + at] = False
     for name, column in group.tokens.items():
         deleted = pc.coalesce(old[name].filter(moved), column.take(at)) if name in old else column.take(at)
         group.tokens[name] = pa.concat_arrays([deleted, column])
@@ -277,6 +323,49 @@ def _take_out_placeholders(group: _Group, name: str) -> None:
         group.unsent[name] = unsent & (group.ops != DELETE)
 
 
+def _find_encodings(group: _Group, layout: Layout, *, base64_decimals: bool) -> None:
+    group.shapes = {}  # the dialect's is shared
+    for name, tokens in group.tokens.items():
+        known = layout.columns.get(name.casefold())
+        if shape := encodings.shape_of(tokens, known, base64=base64_decimals):
+            group.shapes[name] = shape
+        elif known is None:
+            with tk.rows_of(group.rows, f"column {name!r}: "):
+                encodings.check_new(name, tokens)
+
+
+def _take_out_unfit(group: _Group, layout: Layout) -> int:
+    """Move to `unfit` what the columns cannot hold, and say how many had such values. A key needs its own."""
+    count = 0
+    for name, (tokens, shape, known, _) in list(group.spelled.items()):
+        kind = known.type if known else shape.type if shape else BIGINT
+        fixed = known is not None and known.state in ("declared", "fixed")
+        if name.casefold() in map(str.casefold, layout.key) or (known and known.required):
+            continue
+        if shape and known and not fixed and kind.kind not in TEXTS:
+            kind = common(kind, shape.type) or kind
+        elif not (known or shape) and not (tk.kinds(tokens) == tk.NUMBER).any():
+            continue
+        with tk.rows_of(group.rows, f"column {name!r}: "):
+            texts = limits.beyond(tokens, shape, kind, fixed=fixed)
+        if texts.null_count < len(texts):
+            group.tokens[name] = tk.only(group.tokens[name], tk.mask(texts.is_null()))
+            group.unfit[name], count = pc.coalesce(group.unfit.get(name, texts), texts), count + 1
+            del group.spelled[name]
+    return count
+
+
+@contextmanager
+def _about(group: _Group, name: str, known: Column | None) -> Iterator[None]:
+    try:
+        with tk.rows_of(group.rows, f"column {name!r}: "):
+            yield
+    except tk.BadRow as bad:
+        if known and known.key and "as STRING" in bad.reason:
+            raise type(bad)(bad.row, f"{bad.reason}. It is part of a key, so drop the table first") from None
+        raise
+
+
 def _choose_all(groups: list[_Group], layout: Layout, dialect: Dialect) -> dict[str, Column]:
     chosen: dict[str, Column] = {}
     # A type that a later group widened may need widening again for an earlier group's values.
@@ -285,13 +374,16 @@ def _choose_all(groups: list[_Group], layout: Layout, dialect: Dialect) -> dict[
             for name, tokens in group.tokens.items():
                 folded = name.casefold()
                 known = chosen.get(folded) or layout.columns.get(folded)
-                with tk.rows_of(group.rows, f"column {name!r}: "):
+                with _about(group, name, known):
                     if dialect.adaptive or name not in group.spelled:
                         called, shape = group.called.get(name, name), group.shapes.get(name)
                         spelled = dialect.respell(group.schema, called, tokens, shape, known)
                         group.spelled[name], known = spelled, spelled.known
                     if column := _choose(name, group.spelled[name], known, dialect):
                         chosen[folded] = column
+    for name in (name for group in groups for name in group.unfit):
+        own = text_column(chosen[name.casefold()].name if name.casefold() in chosen else name)
+        chosen.setdefault(own.casefold(), layout.columns.get(own.casefold()) or Column(own, STRING))
     return chosen
 
 
@@ -306,16 +398,26 @@ def _choose(name: str, spelled: Spelled, known: Column | None, dialect: Dialect)
 
 def _typed(group: _Group, columns: dict[str, Column]) -> pa.Table:
     arrays = {order.OP: pa.array(group.ops, pa.int8())}
+    if group.partial.any():
+        arrays[order.PARTIAL] = pa.array(group.partial)
     for name, (tokens, shape, *_) in group.spelled.items():
         column = columns.get(name.casefold())
         if name in group.unsent:
             arrays[order.UNSENT + name.casefold()] = pa.array(group.unsent[name])
         if column is None:
             continue
-        with tk.rows_of(group.rows, f"column {name!r}: "):
+        with _about(group, name, column):
             arrays[column.name] = values.read(tokens, shape, column.type)
             if column.required and tokens.null_count:
                 null = tk.mask(tokens.is_null()) & (group.ops < DELETE) & ~group.unsent.get(name, np.False_)
                 if null.any():
                     raise tk.BadRow(int(null.argmax()), "the value is null, but the column is NOT NULL")
+    for name, texts in group.unfit.items():
+        column = columns[text_column(name).casefold()]
+        if column.type != STRING:
+            row = group.rows[tk.mask(texts.is_valid()).argmax()]
+            raise tk.BadTable(
+                row, f"column {name!r} cannot hold a value, and {column.name!r} is no STRING. {MEND}"
+            )
+        arrays[column.name] = pc.coalesce(texts, arrays.get(column.name, texts))
     return pa.table(arrays)

@@ -4,14 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 from msgspec import Raw
 
 from lakehouse_assets.cdc.decode import tokens as tk
 from lakehouse_assets.cdc.decode.columns import Column
 from lakehouse_assets.cdc.decode.connect import Shape
-from lakehouse_assets.cdc.order import SNAPSHOT_LOG
 
 Long = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
@@ -26,10 +24,26 @@ class Source(msgspec.Struct, gc=False):
     file: str | None = None
     pos: Long | str | None = None
     server_id: Long | str | None = None
-    lsn: Long | str | None = None
+    row: Long | None = None
+    gtid: str | None = None
+    name: str | None = None  # the connector's name for its server
+    snapshot: str | bool | None = None
+    lsn: Long | str | None = None  # PostgreSQL
+    sequence: str | None = None
+    txid: Long | str | None = msgspec.field(default=None, name="txId")
+    commit_lsn: str | None = None  # SQL Server
+    change_lsn: str | None = None
+    event_serial_no: Long | None = None
+    commit_scn: Long | str | None = None  # Oracle
+    scn: Long | str | None = None
+    ord: Long | None = None  # MongoDB
 
 
 NO_SOURCE = Source()
+
+
+class _Transaction(msgspec.Struct, gc=False):
+    total_order: Long | None = None
 
 
 class Message(msgspec.Struct, gc=False):
@@ -42,6 +56,8 @@ class Message(msgspec.Struct, gc=False):
     schema: Raw = tk.NULL
     payload: "Message | None" = None
     key: list[str] | None = msgspec.field(default=None, name="pkNames")
+    ts_ms: Long | None = None  # when the connector read it
+    transaction: _Transaction | None = None
 
 
 class Spelled(NamedTuple):
@@ -60,6 +76,7 @@ class Dialect:
     """
 
     typed = False  # shapes come from the source's definition, so a misfit is no one message's fault
+    debezium = False  # old rows may be partial, and values without a schema are in Debezium's encodings
     adaptive = False  # `respell` depends on what is known of the column
 
     def shapes(self, schema: bytes) -> dict[str, Shape]:
@@ -86,29 +103,3 @@ class Dialect:
 
 
 JSON = Dialect()
-
-
-def stamps_of(messages: Sequence[Message]) -> tk.Ints:
-    """For each change a row of its position, time and log, as `order.Stamp` defines them."""
-    found: list[int] = []
-    file, number = None, None
-    for message in messages:
-        source = message.source or NO_SOURCE
-        time, lsn, pos = source.ts_ms or 0, source.lsn, source.pos
-        if type(lsn) is int and lsn > 0:
-            found += lsn, time, SNAPSHOT_LOG if message.op == "r" else 0
-            continue
-        if source.file != file:
-            file, number = source.file, _binlog_number(source.file or "")
-        # MySQL's `row` is left out: it restarts within a compressed transaction, whose events share a `pos`.
-        if number is not None and type(pos) is int and 0 < pos < 2**36:
-            server = source.server_id
-            found += number << 36 | pos, time, server if type(server) is int and server > 0 else 0
-        else:
-            found += 0, time, 0
-    return np.array(found, np.int64).reshape(-1, 3)
-
-
-def _binlog_number(file: str) -> int | None:
-    suffix = file.rpartition(".")[2]
-    return int(suffix) if suffix.isdecimal() and len(suffix) <= 8 else None

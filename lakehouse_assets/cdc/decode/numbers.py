@@ -1,6 +1,7 @@
 """Number tokens as integers, floats and decimals. A decimal never passes through a float."""
 
 import base64
+import re
 from contextlib import suppress
 from decimal import Context, Decimal, Inexact, InvalidOperation
 from functools import partial
@@ -11,10 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.decode.connect import MAX_DIGITS
+from lakehouse_assets.cdc.decode.connect import MAX_DIGITS, Shape
 from storage_core.format.types import Type
 
+BIGINT = Type("BIGINT")
 NOT_FINITE = pa.array(['"NaN"', '"Infinity"', '"-Infinity"'])  # Connect writes these floats as text
+
+MEND = "Mend the message, or declare the column as STRING"
 
 _EXACT = Context(prec=MAX_DIGITS, traps=[Inexact, InvalidOperation])
 _MAX_DECIMAL_BYTES = 1024
@@ -25,7 +29,14 @@ class _Scaled(msgspec.Struct):
     value: str
 
 
-def from_base64(tokens: pa.Array, scale: int) -> pa.Array:
+def decoded(tokens: pa.Array, shape: Shape | None, to: Type) -> pa.Array:
+    """The tokens, with numbers in place of encoded decimals."""
+    if shape and shape.spelling == "decimal":
+        return _from_base64(tokens, shape.digits)
+    return _from_scaled(tokens) if (shape and shape.spelling == "scaled") or to.kind == "DECIMAL" else tokens
+
+
+def _from_base64(tokens: pa.Array, scale: int) -> pa.Array:
     """Number tokens for Connect decimals, which are numbers already or base64 of the unscaled integer."""
     encoded = tk.kinds(tokens) == tk.TEXT
     if not encoded.any():
@@ -35,7 +46,7 @@ def from_base64(tokens: pa.Array, scale: int) -> pa.Array:
     return pc.coalesce(decoded, tokens)
 
 
-def from_scaled(tokens: pa.Array) -> pa.Array:
+def _from_scaled(tokens: pa.Array) -> pa.Array:
     """Number tokens for Debezium's `{"scale": 2, "value": "AxY="}`."""
 
     def number(token: str) -> str:
@@ -73,12 +84,13 @@ def floats(tokens: pa.Array, to: Type) -> pa.Array:
 def decimals(tokens: pa.Array, to: Type) -> pa.Array:
     """Exact decimals, from numbers and from text that spells one."""
     texts = pc.ascii_trim(tokens, '"')
-    tk.refuse(
-        tokens,
-        ~tk.mask(pc.match_substring_regex(texts, r"^-?\d+(\.\d+)?([eE][-+]?\d+)?$").fill_null(True)),
-        "is not a number. If it is a decimal in base64, only the schema knows its scale: set the "
-        "connector's value.converter.schemas.enable=true or decimal.handling.mode=string",
-    )
+    wrong = ~tk.mask(pc.match_substring_regex(texts, r"^-?\d+(\.\d+)?([eE][-+]?\d+)?$").fill_null(True))
+    if wrong.any() and re.fullmatch(
+        r"(?![A-Z]?[a-z]+$)(?=(....)+$)[A-Za-z0-9+/]+=?=?", texts[wrong.argmax()].as_py()
+    ):
+        advice = "If it is a decimal in base64, only the schema knows its scale. Declare the source's own"
+        tk.refuse(tokens, wrong, f"is not a number. {advice}, and give the source option decimals=base64")
+    tk.refuse(tokens, wrong, f"is not a number. {MEND}")
     # Arrow's parser wraps around silently at 128 bits, so it gets only what cannot come near that.
     short = pc.max(pc.binary_length(texts)).as_py() + to.scale <= MAX_DIGITS
     if short and not tk.may_hold(texts, [b"e", b"E"]):
@@ -91,7 +103,7 @@ def decimals(tokens: pa.Array, to: Type) -> pa.Array:
             raise ValueError(text)
         return value
 
-    return tk.each(texts, exact, to.arrow, f"does not fit {to}")
+    return tk.each(texts, exact, to.arrow, f"does not fit {to}. Mend the message, or declare a wider DECIMAL")
 
 
 def _rescaled(text: str, scale: int) -> Decimal:

@@ -44,7 +44,7 @@ class Figures:
         """Numbers with a point and no groups. What is no number in this style stays none."""
         if (self.decimal, self.thousands) == (".", ""):
             return texts
-        group = "[ \xa0\u202f]" if self.thousands == " " else re.escape(self.thousands)
+        group = {" ": "[ \xa0\u202f]", "'": "['\u2019]"}.get(self.thousands) or re.escape(self.thousands)
         whole = rf"(\d*|\d{{1,3}}({group}\d{{3}})+)" if group else r"\d*"
         valid = pc.match_substring_regex(texts, rf"^[-+]?{whole}([{self.decimal}]\d+)?([eE][-+]?\d+)?$")
         bare = pc.replace_substring_regex(texts, group, "") if group else texts

@@ -1,6 +1,7 @@
 """Dates, times and timestamps, from Debezium's counts since 1970 or from ISO 8601 text."""
 
 import re
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -11,13 +12,17 @@ from lakehouse_assets.cdc.decode import tokens as tk
 from lakehouse_assets.cdc.decode.connect import Shape
 from storage_core.format.types import Type
 
-_BIGINT = Type("BIGINT")
 _DIGITS = {"ms": 3, "us": 6, "ns": 9}
 _UNITS = {3: "ms", 6: "us", 9: "ns"}
 _FIRST_DAY, _LAST_DAY = -719_162, 2_932_896  # 0001-01-01 and 9999-12-31
 _DAY = 86_400
-# PostgreSQL's JDBC driver stands these counts in for -infinity and infinity.
-_MINUS_INFINITY, _INFINITY = -9_223_372_036_832_400_000, 9_223_372_036_825_200_000
+_FIRST_LIKELY, _LAST_LIKELY = 3_652, 47_482  # 1980 and 2100
+# What PostgreSQL's JDBC driver and Debezium stand in for the infinities, in timestamps and in dates.
+_INFINITIES = dict.fromkeys((9_223_372_036_825_200_000, -2_147_472_692), "infinity")
+_INFINITIES |= dict.fromkeys((-9_223_372_036_832_400_000, -2_147_472_691), "-infinity")
+_OFF_CALENDAR = (
+    r"^(-?infinity$|\+?\d{5,}-\d\d-\d\d|-\d{4,}-\d\d-|0000-\d\d-|\d{4}-00-|\d{4}-\d\d-00|\d{4}-\d\d-.* BC$)"
+)
 _CLOCK = re.compile(r"([01]\d|2[0-3]):([0-5]\d)(?::([0-5]\d)(?:\.(\d{1,3})0*)?)?Z?")
 _WAY_OUT = "Declare the column with a type that holds it, such as STRING"
 
@@ -49,14 +54,40 @@ def clock_text(tokens: pa.Array, digits: int) -> pa.Array:
     return tk.each(tokens, text, pa.string(), "is not a time")
 
 
+def off_calendar(tokens: pa.Array, shape: Shape | None, to: Type) -> pa.Array:
+    """The text of each date or timestamp that is infinite or outside the years 1 to 9999, and else null."""
+    kinds = tk.kinds(tokens)
+    texts = tk.unquoted(tk.only(tokens, kinds == tk.TEXT))
+    told = shape is not None and shape.spelling in ("days", "instant")
+    unit = "D" if to.kind == "DATE" else _UNITS[shape.digits] if shape and told and shape.digits else to.unit
+    per_day = 1 if unit == "D" else _DAY * 10 ** _DIGITS[unit]
+
+    def text(token: str) -> str | None:
+        if (count := int(token)) in _INFINITIES:
+            return _INFINITIES[count]
+        # Without a schema, a count that would be a likely time in a finer unit is in the wrong one.
+        finer = (
+            count // per_day // it for it in ((_DAY * 10**3, _DAY * 10**6) if unit == "D" else (10**3, 10**6))
+        )
+        if _FIRST_DAY <= count // per_day <= _LAST_DAY or (
+            not told and any(_FIRST_LIKELY < it < _LAST_LIKELY for it in finer)
+        ):
+            return None
+        return str(np.datetime64(count, cast(Any, unit)))
+
+    whole = tk.mask(pc.match_substring_regex(tokens, r"^-?\d{1,19}$"))
+    counted = tk.each(tk.only(tokens, whole), text, pa.string(), f"does not fit {to}")
+    return pc.coalesce(counted, tk.only(texts, tk.mask(pc.match_substring_regex(texts, _OFF_CALENDAR))))
+
+
 def _days(tokens: pa.Array) -> pa.Array:
-    days = numbers.integers(tokens, _BIGINT)
+    days = numbers.integers(tokens, numbers.BIGINT)
     _within(tokens, days, _FIRST_DAY, _LAST_DAY, "is not a count of days within the years 1 to 9999")
     return days.cast(pa.int32()).cast(pa.date32())
 
 
 def _from_counts(tokens: pa.Array, digits: int | None, to: Type) -> pa.Array:
-    counts = numbers.integers(tokens, _BIGINT)
+    counts = numbers.integers(tokens, numbers.BIGINT)
     guessed = digits is None
     digits = digits or _DIGITS[to.unit]  # Debezium picks the unit from the column's precision, too
     unit, per_day = _UNITS[digits], _DAY * 10**digits
@@ -66,8 +97,6 @@ def _from_counts(tokens: pa.Array, digits: int | None, to: Type) -> pa.Array:
     else:
         if digits < 9:
             first, last = _FIRST_DAY * per_day, (_LAST_DAY + 1) * per_day - 1
-            counts = pc.if_else(pc.equal(counts, _INFINITY), last, counts)
-            counts = pc.if_else(pc.equal(counts, _MINUS_INFINITY), first, counts)
             _within(tokens, counts, first, last, f"is not a count of {unit} within the years 1 to 9999")
         if guessed:
             size = np.abs(np.asarray(counts.fill_null(0)))
@@ -96,10 +125,6 @@ def _from_text(tokens: pa.Array, to: Type) -> pa.Array:
         _within(tokens, dates.cast(pa.int32()), _FIRST_DAY, _LAST_DAY, "is not within the years 1 to 9999")
         return dates
     zone = "Z" if to.kind == "TIMESTAMP_LTZ" else ""
-    if tk.may_hold(texts, [b"infinity"]):
-        last = "9999-12-31T23:59:59." + "9" * max(to.size, 1)
-        texts = pc.if_else(pc.equal(texts, "infinity"), last + zone, texts)
-        texts = pc.if_else(pc.equal(texts, "-infinity"), "0001-01-01T00:00:00" + zone, texts)
     reason = f"does not fit {to}, which takes text such as 2024-01-31T08:00:00{zone}. {_WAY_OUT}"
     if not zone:
         texts = pc.ascii_rtrim(texts, "Z")  # Debezium's `isostring` mode ends zoneless values in Z

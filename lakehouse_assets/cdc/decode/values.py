@@ -25,10 +25,7 @@ def read(tokens: pa.Array, shape: Shape | None, to: Type) -> pa.Array:
     """The values of some tokens. `shape` is what the message's schema says of them, if it has one."""
     if tokens.null_count == len(tokens):
         return pa.nulls(len(tokens), to.arrow)
-    if shape and shape.spelling == "decimal":
-        tokens = numbers.from_base64(tokens, shape.digits)
-    elif (shape and shape.spelling == "scaled") or to.kind == "DECIMAL":
-        tokens = numbers.from_scaled(tokens)
+    tokens = numbers.decoded(tokens, shape, to)
     if to.kind == "VARIANT":
         return _variants(_text(tokens, None) if shape and shape.spelling == "json" else tokens, tokens)
     if to.nested:

@@ -53,6 +53,9 @@ _NO_DOCUMENT = (
 class _Where(msgspec.Struct, gc=False):
     db: str | None = None
     collection: str | None = None
+    name: str | None = None
+    snapshot: str | bool | None = None
+    ord: Long | None = None
     ts_ms: Long | None = None
 
 
@@ -159,26 +162,27 @@ class Bson(Parser):
         parsed = Parsed()
         for row, found in json_messages(records, _DECODE, self.name, parsed):
             if found is None:
-                if (orphan := orphaned(records, row, known)) and (key := _from_key(orphan[1])):
-                    _add(parsed, row, orphan[0], "d", key, None)
+                if (orphan := orphaned(records, row, known, parsed)) and (key := _from_key(orphan[1])):
+                    _add(parsed, row, orphan[0], "d", key, Source())
                 continue
             event = found.payload or found
             where = event.source or _Where()
             origin = (where.db or "", "", where.collection or "")
+            source = Source(ts_ms=where.ts_ms, name=where.name, snapshot=where.snapshot, ord=where.ord)
             if event.op not in ("c", "r", "u", "d"):
                 if reason := why_no_change(records.values[row], self.name):
                     parsed.bad.append(Bad(row, reason))
             elif event.op == "d":
                 key = _from_key(records.keys[row] or b"") if records.keys else None
-                _add(parsed, row, origin, "d", key or event.before or event.filter, where.ts_ms)
+                _add(parsed, row, origin, "d", key or event.before or event.filter, source)
             elif event.op == "u" and event.after is None and event.patch is None:
                 parsed.warnings.append((origin, _NO_DOCUMENT))
             else:
-                _add(parsed, row, origin, event.op, event.after, where.ts_ms)
+                _add(parsed, row, origin, event.op, event.after, source)
         return parsed
 
 
-def _add(parsed: Parsed, row: int, origin: Origin, op: str, document: str | None, time: int | None) -> None:
+def _add(parsed: Parsed, row: int, origin: Origin, op: str, document: str | None, source: Source) -> None:
     if document is None:
         reason = "the change has no document. Set the connector's capture.mode=change_streams_update_full"
         if op == "d":
@@ -195,7 +199,7 @@ def _add(parsed: Parsed, row: int, origin: Origin, op: str, document: str | None
         parsed.bad.append(Bad(row, reason, origin))
         return
     before, after = (image, tk.NULL) if op == "d" else (tk.NULL, image)
-    parsed.add(row, origin, Message(op, before, after, Source(ts_ms=time), key=[_ID]))
+    parsed.add(row, origin, Message(op, before, after, source, key=[_ID]))
 
 
 def _from_key(key: bytes) -> str | None:

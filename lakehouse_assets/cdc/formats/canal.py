@@ -19,7 +19,7 @@ from lakehouse_assets.cdc.formats import ddl
 from lakehouse_assets.cdc.formats.parser import Bad, Parsed, Parser, json_messages, mistaken
 from lakehouse_assets.cdc.pieces import Records
 from lakehouse_assets.cdc.spec import Origin
-from storage_core.format.types import BYTES, FLOATS, INTEGERS, STRING, TEXTS, Type
+from storage_core.format.types import BYTES, FLOATS, INTEGERS, STRING, Type
 
 _OPS = {"INSERT": "c", "INIT": "c", "UPDATE": "u", "DELETE": "d"}
 _PASSED = ("QUERY", "GTID", "XACOMMIT", "XAROLLBACK", "MHEARTBEAT", "TIDB_WATERMARK")
@@ -30,7 +30,6 @@ _INTEGER_BITS |= {"int": 32, "integer": 32, "bigint": 64, "serial": 65}
 _UNSIGNED_64 = Type("DECIMAL", size=20)
 _OTHERS = {"float": Type("FLOAT"), "double": Type("DOUBLE"), "real": Type("DOUBLE"), "date": Type("DATE")}
 _BINARY = re.compile(r"\w*(binary|blob|point|linestring|polygon|collection)|geometry")
-_ZERO_DATE = r'^"(0000-\d\d-\d\d|\d{4}-00-\d\d|\d{4}-\d\d-00)'
 
 
 class _Rows(msgspec.Struct, gc=False, rename="camel"):
@@ -39,6 +38,7 @@ class _Rows(msgspec.Struct, gc=False, rename="camel"):
     table: str | None = None
     es: Long | None = None
     ts: Long | None = None  # when Canal read it
+    gtid: str | None = None
     is_ddl: bool = False
     data: list[Raw] | None = None
     old: list[Raw] | None = None
@@ -63,11 +63,6 @@ class _MySQLText(Dialect):
         if shape is None or not is_text.any():
             return Spelled(tokens, shape, known)
         kind, definition = shape.type.kind, _definitions(schema)[name]
-        as_text = known is not None and known.state == "declared" and known.type.kind in TEXTS
-        if kind in ("DATE", "TIMESTAMP") and not as_text:
-            zero = tk.mask(pc.match_substring_regex(tokens, _ZERO_DATE))
-            warning = f"Column {name!r} has zero dates, which became null." if zero.any() else None
-            return Spelled(tk.only(tokens, ~zero), shape, known, warning)
         values = tk.unquoted(tk.only(tokens, is_text))
         if kind in (*INTEGERS, *FLOATS, "DECIMAL", "BOOLEAN"):
             values = pc.replace_substring_regex(values, r"^0+(\d)", r"\1")  # ZEROFILL, and the year 0000
@@ -94,13 +89,14 @@ class Canal(Parser):
         for row, found in json_messages(records, _DECODE, self.name, parsed):
             if found is None:
                 continue
-            origin, source = (found.database or "", "", found.table or ""), Source(ts_ms=found.es)
+            origin = (found.database or "", "", found.table or "")
+            # It is the set of all transactions so far, even while that has only one.
+            source = Source(ts_ms=found.es, gtid=found.gtid and found.gtid + "," * (":" in found.gtid))
             if found.type == "TRUNCATE" and ddl.truncates_table(found.sql):
                 parsed.add(row, origin, Message("t", source=source))
             elif found.is_ddl or found.type in _PASSED:
-                ddl.note(
-                    parsed, origin, found.sql if found.is_ddl else None, max(found.es or 0, found.ts or 0)
-                )
+                time = max(found.es or 0, found.ts or 0)
+                ddl.note(parsed, row, origin, found.sql if found.is_ddl else None, time)
             elif (op := _OPS.get(found.type)) is None:
                 reason = f"the type {found.type[:30]!r} is not one of Canal's INSERT, UPDATE and DELETE"
                 parsed.bad.append(Bad(row, mistaken(records.values[row], self.name) or reason))
@@ -111,7 +107,9 @@ class Canal(Parser):
             else:
                 olds = images if op == "d" else (op == "u" and found.old) or [tk.NULL] * len(images)
                 for old, image in zip(olds, images, strict=True):
-                    message = Message(op, old, image, source, found.mysql_type, key=found.pk_names)
+                    message = Message(
+                        op, old, image, source, found.mysql_type, key=found.pk_names, ts_ms=found.ts
+                    )
                     parsed.add(row, origin, message)
         return parsed
 

@@ -3,7 +3,7 @@
 import re
 
 from lakehouse_assets.cdc.decode.renames import Rename
-from lakehouse_assets.cdc.formats.parser import Parsed
+from lakehouse_assets.cdc.formats.parser import Bad, Parsed
 from lakehouse_assets.cdc.spec import Origin
 
 _MAX_LENGTH = 2**16
@@ -16,14 +16,19 @@ _RENAMED = re.compile(
     re.IGNORECASE,
 )
 _UNSEEN = {
-    r"\b(DROP|TRUNCATE|EXCHANGE)\s+PARTITION\b": "removed a partition, whose rows the table still has",
     r"^\s*DROP\s+TABLE\b": "dropped the table, whose rows are kept here",
     r"^\s*RENAME\s+TABLE\b|\bRENAME\s+(TO|AS)\b": "renamed a table, whose rows stay under the old name",
-    r"\bADD\b.{0,200}?\bDEFAULT\s++(?!NULL)": "added a column with a default, null here in older rows",
+}
+_ALTERING_ROWS = {
+    r"\b(DROP|TRUNCATE|EXCHANGE)\s+PARTITION\b": "removed a partition, whose rows the table still has",
+    r"^\s*CREATE\s+TABLE\b(?!\s+IF\s)": "made the table again, and this one still has the old rows",
+    r"^\s*ALTER\b.*?\bADD\b(?:[^,()]|\([^()]*+\)){0,200}?\bDEFAULT\s++(?!NULL)": (
+        "added a column with a default, which would be null here in older rows"
+    ),
 }
 
 
-def note(parsed: Parsed, origin: Origin, statement: str | None, time: int) -> None:
+def note(parsed: Parsed, row: int, origin: Origin, statement: str | None, time: int) -> None:
     """Take note of what a statement did that no row shows. `time` is no earlier than any row before it."""
     sql = _NOISE.sub(
         lambda found: found[1] or " ? " * (found[0][0] in "'\"") or " ", (statement or "")[:_MAX_LENGTH]
@@ -36,6 +41,9 @@ def note(parsed: Parsed, origin: Origin, statement: str | None, time: int) -> No
     for pattern, effect in _UNSEEN.items():
         if re.search(pattern, bare, re.IGNORECASE):
             parsed.warnings.append((origin, f"The source has {effect}."))
+    for pattern, effect in _ALTERING_ROWS.items():
+        if re.search(pattern, bare, re.IGNORECASE | re.DOTALL):
+            parsed.unsent.append(Bad(row, f"the source has {effect}", origin))
 
 
 def truncates_table(statement: str | None) -> bool:

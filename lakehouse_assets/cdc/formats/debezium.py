@@ -1,5 +1,6 @@
 """Debezium's JSON messages: which are changes, and of which table."""
 
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
@@ -26,11 +27,12 @@ from lakehouse_assets.cdc.spec import Origin
 OPS = frozenset("crudt")
 
 _DECODE = msgspec.json.Decoder(Message | None).decode
+_DELETE = re.compile(rb'"op"\s*:\s*"d"')
 _ROUTED = "__dbz__physicalTableIdentifier"  # what the topic router adds to each key
 
 
 class _Connect(Dialect):
-    typed = True
+    typed = debezium = True
 
     def shapes(self, schema: bytes) -> dict[str, Shape]:
         return row_shapes(schema)
@@ -52,7 +54,7 @@ class Debezium(Parser):
         changes, messages, rows = parsed.changes, parsed.messages, parsed.rows
         for row, message in json_messages(records, _DECODE, self.name, parsed):
             if message is None:
-                if orphan := orphaned(records, row, known):
+                if orphan := orphaned(records, row, known, parsed):
                     parsed.add(row, orphan[0], _delete(orphan[1]))
                 continue
             if message.payload is not None:
@@ -73,17 +75,28 @@ class Debezium(Parser):
         return parsed
 
 
-def orphaned(records: Records, row: int, known: Collection[Origin]) -> tuple[Origin, bytes] | None:
-    """The table and key of a tombstone whose delete, the message before it, has been compacted away."""
+def orphaned(
+    records: Records, row: int, known: Collection[Origin], parsed: Parsed
+) -> tuple[Origin, bytes] | None:
+    """The table and key of a tombstone that does not follow its delete, as when that was compacted away."""
     if not (records.keys and (key := records.keys[row])):
         return None
-    offset = int(records.offsets[row])
-    if offset - 1 == (records.offsets[row - 1] if row else records.follows):
+    previous = (records.keys[row - 1], records.values[row - 1]) if row else records.follows
+    if previous[0] == key and _DELETE.search(previous[1]):
         return None
-    # Debezium names a topic `prefix.database.table` or `prefix.schema.table`.
-    ending = records.topic.split(".")[-2:]
-    tables = [it for it in known if it[2] == ending[-1] and (len(ending) < 2 or ending[0] in it[:2])]
-    return (tables[0], key) if len(tables) == 1 and members(key) else None
+    met = list(dict.fromkeys((*records.origins, *parsed.changes)))
+    # Debezium names a topic `prefix.database.table` or `prefix.schema.table`, and a routed key likewise.
+    routed = bytes((fields := members(key) or {}).get(_ROUTED, b"")).strip(b'"').decode(errors="replace")
+    ending = (routed or records.topic).split(".")[-2:]
+    named = [it for it in {*known, *met} if it[2] == ending[-1] and (len(ending) < 2 or ending[0] in it[:2])]
+    tables = named if routed else met or named
+    if len(tables) == 1 and fields:
+        return tables[0], key
+    if tables:  # without any, no row of this key has been read
+        doubt = "which table it is of" if fields else "which columns its key has"
+        reason = f"this tombstone does not follow its delete, and does not say {doubt}, so its row would stay"
+        parsed.bad.append(Bad(row, reason, tables[0] if len(tables) == 1 else None))
+    return None
 
 
 def _delete(key: bytes) -> Message:

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Raw
 
 from lakehouse_assets.cdc.decode.messages import JSON, Long, Message, Source
+from lakehouse_assets.cdc.decode.stamps import NAMELESS
 from lakehouse_assets.cdc.decode.tokens import NULL
 from lakehouse_assets.cdc.formats import ddl
 from lakehouse_assets.cdc.formats.parser import Bad, Parsed, Parser, json_messages, members, mistaken
@@ -14,6 +15,7 @@ from lakehouse_assets.cdc.spec import Origin
 
 _OPS = {"insert": "c", "bootstrap-insert": "c", "update": "u", "delete": "d"}
 _PASSED = ("bootstrap-start", "bootstrap-complete", "heartbeat", "table-", "database-")
+_LAST = 2**62  # the row that commits a transaction has no `xoffset`
 _SECONDS_UP_TO = 10**11  # changes are stamped in seconds, and DDL in milliseconds
 
 
@@ -24,6 +26,9 @@ class _Row(msgspec.Struct, gc=False):
     ts: Long | None = None
     position: str | None = None
     server_id: Long | None = None
+    gtid: str | None = None
+    xoffset: Long | None = None
+    commit: bool | None = None
     data: Raw = NULL
     old: Raw = NULL
     primary_key_columns: list[str] | None = None
@@ -50,14 +55,17 @@ class Maxwell(Parser):
             if op := _OPS.get(found.type):
                 file, _, pos = (found.position or "").rpartition(":")
                 at = int(pos) if pos.isdecimal() and len(pos) < 19 else None
-                source = Source(ts_ms=time, file=file, pos=at, server_id=found.server_id)
+                offset = found.xoffset if found.xoffset is not None else _LAST if found.commit else NAMELESS
+                source = Source(
+                    ts_ms=time, file=file, pos=at, row=offset, server_id=found.server_id, gtid=found.gtid
+                )
                 key = found.primary_key_columns
                 if not key and records.keys and origin not in parsed.changes:
                     key = _key_names(records.keys[row] or b"")
                 before = found.data if op == "d" else found.old
                 parsed.add(row, origin, Message(op, before, found.data, source, key=key))
             elif found.type.startswith(_PASSED):
-                ddl.note(parsed, origin, found.sql, time)
+                ddl.note(parsed, row, origin, found.sql, time)
             else:
                 reason = f"the type {found.type[:30]!r} is not one of Maxwell's insert, update and delete"
                 parsed.bad.append(Bad(row, mistaken(records.values[row], self.name) or reason))

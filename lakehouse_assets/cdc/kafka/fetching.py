@@ -27,11 +27,11 @@ def fetch(cluster: Cluster, pieces: Sequence[Piece], firsts: Sequence[int]) -> I
     todo = {partition_of(it.file.path): at for at, it in enumerate(pieces) if it.start < it.stop}
     if not todo:
         return
-    # The message before a piece is read too: a tombstone means more if that one is gone.
+    # The message before a piece is read too: a tombstone means more unless that one is its delete.
     begins = [
         max(piece.start - 1, min(first, piece.start)) for piece, first in zip(pieces, firsts, strict=True)
     ]
-    follows = [-1] * len(pieces)
+    follows: list[Any] = [None] * len(pieces)
     place = cluster.library.TopicPartition
     with cluster.consumer() as consumer:
         consumer.incremental_assign([place(*partition, begins[at]) for partition, at in todo.items()])
@@ -43,14 +43,16 @@ def fetch(cluster: Cluster, pieces: Sequence[Piece], firsts: Sequence[int]) -> I
                     continue
                 piece = pieces[at]
                 offsets = np.fromiter((message.offset() for message in messages), np.int64, len(messages))
-                if offsets[0] <= follows[at] or (np.diff(offsets) <= 0).any():
+                if (follows[at] is not None and offsets[0] <= follows[at].offset()) or (
+                    np.diff(offsets) <= 0
+                ).any():
                     raise Unavailable(f"{piece.file.path} went back while it was read. Run the sync again.")
                 low, high = offsets.searchsorted([piece.start, piece.stop])
                 if low < high:
-                    before = int(offsets[low - 1]) if low else follows[at]
+                    before = messages[low - 1] if low else follows[at]
                     yield at, _records(messages[low:high], offsets[low:high], piece, partition[0], before)
-                follows[at] = int(offsets[-1])
-                if follows[at] >= piece.stop - 1:
+                follows[at] = messages[-1]
+                if offsets[-1] >= piece.stop - 1:
                     done.add(partition)
             if done:
                 consumer.incremental_unassign([place(*partition) for partition in done])
@@ -81,7 +83,7 @@ def _next_lots(cluster: Cluster, consumer: Any) -> tuple[dict[Partition, list[An
     return lots, ends
 
 
-def _records(messages: list[Any], offsets: Any, piece: Piece, topic: str, follows: int) -> Records:
+def _records(messages: list[Any], offsets: Any, piece: Piece, topic: str, before: Any) -> Records:
     times = np.fromiter((message.timestamp()[1] for message in messages), np.int64, len(messages))
     return Records(
         [message.value() or b"" for message in messages],
@@ -90,5 +92,5 @@ def _records(messages: list[Any], offsets: Any, piece: Piece, topic: str, follow
         keys=[message.key() for message in messages],
         times=np.maximum(times, 0),
         topic=topic,
-        follows=follows,
+        follows=(None, b"") if before is None else (before.key(), before.value() or b""),
     )

@@ -16,7 +16,7 @@ from lakehouse_assets.cdc.messages.streams.source import Bounds, Stream
 from lakehouse_assets.cdc.pieces import Reader, Records
 from storage_core.errors import InvalidInput, NotFound, suggest
 
-OPTIONS = ("lost", "start", "timeout")
+OPTIONS = ("decimals", "lost", "start", "timeout")
 
 _CUT_ATTEMPTS = 64
 
@@ -26,8 +26,8 @@ class Topics(Stream):
 
     kind = "kafka"
 
-    def __init__(self, address: Address, formats: Formats, *, skips_lost: bool) -> None:
-        super().__init__(formats, skips_lost)
+    def __init__(self, address: Address, formats: Formats) -> None:
+        super().__init__(formats)
         self.root = str(address)
         self.names = list(dict.fromkeys(name.strip() for name in address.path.split(",")))
         if not all(re.fullmatch(r"[\w.*-]{1,249}", name, re.ASCII) for name in self.names):

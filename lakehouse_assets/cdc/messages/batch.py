@@ -1,29 +1,33 @@
 """One batch for tables that stand at the same place: decode, agree on types, write, commit."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-import msgspec
-
-from lakehouse_assets.cdc import order, rejects
+from lakehouse_assets.cdc import rejects
 from lakehouse_assets.cdc.decode.columns import Column, merged
 from lakehouse_assets.cdc.decode.events import Layout
 from lakehouse_assets.cdc.job import Job
+from lakehouse_assets.cdc.messages import epochs
+from lakehouse_assets.cdc.messages.advance import Advance, advance
 from lakehouse_assets.cdc.messages.inputs import Input, Listing, Plan
 from lakehouse_assets.cdc.messages.ledger import Ledger, Mark, entries_after
 from lakehouse_assets.cdc.messages.offsets import Offset
 from lakehouse_assets.cdc.messages.reading import Decoded, Newcomers, Part, ReadTask, Share, Wanted
 from lakehouse_assets.cdc.messages.target import Target
-from lakehouse_assets.cdc.messages.writing import Replay, WriteTask
+from lakehouse_assets.cdc.messages.writing import WriteTask
 from lakehouse_assets.cdc.pieces import Piece
 from lakehouse_assets.cdc.rejects import Reject
+from lakehouse_assets.cdc.shaping import exclusions
+from lakehouse_assets.cdc.spec import Origin
 from lakehouse_assets.scratch import Scratch
 from storage_core.engine import Staged, commit_write, plan_write
-from storage_core.errors import CommitConflict, InvalidInput, LakehouseError
+from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, NotFound
 from storage_core.tasks import Runner, on_threads
 
 _AGREEMENT_PASSES = 6  # each one widens some type, and no chain of widenings is longer
+_SKEW_MS = 600_000  # between the clocks of a database and its connector
+_BY_HAND = "Go on with the source option lost=skip, and then make that change to the table with SQL."
 _BY_ARRIVAL = 'apply messages as they arrive with order="arrival" (--order arrival)'
 
 
@@ -38,6 +42,7 @@ class Batch:
     scratch: Scratch | None
     ledger: Ledger
     members: list[Target]
+    others: Collection[Target]  # every table that the sync knows, which may share a member's declaration
     _known: dict[str, Wanted] = field(default_factory=dict)  # what each member was decoded by
     _tasks: list[ReadTask] = field(default_factory=list)
     _results: list[Decoded] = field(default_factory=list)
@@ -48,6 +53,8 @@ class Batch:
         known = {member.name for member in self.members}
         found = dict.fromkeys(name for result in self._results for name in result.shares)
         self.members += [adopt(name) for name in found if name not in known]
+        self._check_exclusions()
+        self._check_statements()
         self._follow_renames()
         layouts = self._agree()
 
@@ -68,14 +75,12 @@ class Batch:
             for warning in (warning for share in self._shares(member) for warning in share.warnings):
                 member.warn(warning)
             try:
-                if member.name in layouts:
-                    truncating = any(part.truncates for part in self._parts(member))
-                    member.check_origins(self.job.routes, feeding[member.name], truncating=truncating)
                 if member.name in layouts and (member.table or layouts[member.name].columns):
-                    busy.append((member, *self._plan_write(member, layouts[member.name], after)))
+                    own = feeding[member.name]
+                    busy.append((member, *self._plan_write(member, layouts[member.name], after, own)))
                 else:  # no rows: its offset is committed later, and with it any rejects are passed
                     self._record_own(member)
-                    member.moved_marks |= self._marks_after(member)
+                    member.moved_marks |= self._marks_after(member, {})
                     member.ahead = after
             except LakehouseError as error:
                 member.stop(error)
@@ -144,6 +149,38 @@ class Batch:
             return self._tasks[at].pieces
         return tuple(it.piece._replace(stop=it.piece.start if it.end is None else it.end) for it in readers)
 
+    def _check_exclusions(self) -> None:
+        """Stop the tables with a misspelt exclusion, before a value of that column can reach anything."""
+        found = {
+            member: {name: told for share in self._shares(member) for name, told in share.columns.items()}
+            for member in self._going()
+            if member.spec.exclude_columns
+        }
+        for member, columns in found.items():
+            member.excluded |= exclusions.matched(member.spec, columns)
+        for member, columns in found.items():
+            if columns and exclusions.unmatched(member.spec, member.excluded):
+                alike = (it for it in self.others if it.spec.exclude_columns == member.spec.exclude_columns)
+                ever = set[str]().union(*(it.excluded for it in alike))
+                try:
+                    exclusions.check(member.spec, columns, ever, has_schema=all(columns.values()))
+                except LakehouseError as error:
+                    member.stop(error)
+
+    def _check_statements(self) -> None:
+        """Stop the tables whose rows a statement has changed at the source without a message for each."""
+        met = set(self.ledger.origins)
+        for result in self._results:
+            for member in self._going():
+                for origin, text in result.shares.get(member.name, Share()).unsent:
+                    if origin and origin not in met:
+                        continue
+                    if self.source.skips_lost:
+                        member.warn(f"Went on although changes are missing: {text}")
+                    else:
+                        member.stop(NotFound(f"{text} {_BY_HAND}"))
+            met |= result.origins
+
     def _follow_renames(self) -> None:
         again: dict[int, dict[str, Wanted]] = {}
         for member in self._going():
@@ -184,83 +221,65 @@ class Batch:
                 member.stop(InvalidInput("no one type holds all values of some column. Declare its type."))
         return layouts
 
-    def _plan_write(self, member: Target, layout: Layout, after: Ledger) -> tuple[WriteTask, Offset]:
-        parts, offset = self._parts(member), member.offset
-        by_position = member.spec.order == "position"
-        truncated = offset.truncated if by_position else None
-        truncates = [
-            stamp
-            for part in parts
-            for stamp in part.truncates
-            if not (
-                truncated and (0 < stamp.position == truncated.position or order.is_older(stamp, truncated))
-            )
-        ]
+    def _plan_write(
+        self, member: Target, layout: Layout, after: Ledger, origins: list[Origin]
+    ) -> tuple[WriteTask, Offset]:
+        parts = self._parts(member)
+        step = advance(member, parts, self.source, self.job.routes, origins)
+        member.check_origins(self.job.routes, origins, truncating=step.overwrite)
         known = self._known.get(member.name, Wanted()).layout
         table = member.prepare(layout, known)
         member.untyped.update(*(part.untyped for part in parts))
         first = self._tasks[-1].first + len(self._tasks[-1].pieces)
-        replay = self._replay(member, parts, truncates, first) if by_position else None
-        news = [mark for share in self._shares(member) for mark in share.marks.values()]
-        head = msgspec.structs.replace(
-            offset.head,
-            position=max(offset.head.position, *(mark.position for mark in news)),
-            time=max(offset.head.time, *(mark.time for mark in news)),
-            truncated=order.last_of(truncates) if truncates else offset.head.truncated,
-        )
-        moved, progress = offset.advanced(table, after, member.moved_marks | self._marks_after(member), head)
-        plan = plan_write(table, overwrite=bool(truncates), progress=progress)
+        replay = self._replay(member, step, first)
+        marks = member.moved_marks | self._marks_after(member, step.marks)
+        moved, progress = member.offset.advanced(table, after, marks, step.head)
+        plan = plan_write(table, overwrite=step.overwrite, progress=progress)
         member.check_renames(plan.schema, known.renames)
         files = {number: file for part in parts for number, file in part.files.items()}
-        files |= dict(enumerate((piece.file for piece in replay.task.pieces), first)) if replay else {}
-        events = [part.events for part in parts]
+        files |= dict(enumerate((piece.file for piece in replay.pieces), first)) if replay else {}
+        events, key = [part.events for part in parts], next((it.key for it in parts if it.key), ())
         task = WriteTask(
-            table, plan, member.spec, events, self.source, files, truncated, replay, self.scratch
+            table, plan, member.spec, events, self.source, files, step, key, replay, self.scratch
         )
         return task, moved
 
-    def _replay(
-        self, member: Target, parts: list[Part], truncates: list[order.Stamp], first: int
-    ) -> Replay | None:
-        """What to read again, if some events stand behind the table's position.
-
-        After a late truncate that is all that followed it, since the table is emptied.
-        """
-        head, late = member.offset.head, [part.late for part in parts if part.late]
-        if truncates:
-            last = order.last_of(truncates)
-            late = [last[:2]] if order.is_older(last, order.Stamp(head.position, head.time, 0)) else []
-        if not late or (member.spec.append_only and not truncates):
+    def _replay(self, member: Target, step: Advance, first: int) -> ReadTask | None:
+        """What to read again, if some events stand behind the table's position."""
+        if not step.late:
             return None
-        low, time = min(position for position, _ in late), min(time for _, time in late)
-        pieces = []
-        missing = {"files that were deleted long ago": head.forgotten}
+        (key, time), head = step.late, member.offset.head
+        low, pieces, missing = (
+            max(epochs.linear(key), 1),
+            [],
+            {"files that were deleted long ago": head.forgotten},
+        )
+        # Marks do not tell servers apart, so with several only the time keeps the reading short.
+        shared = len(epochs.servers(head.epochs)) > 1 or head.epochs[key[0]].server == epochs.ANY
+        since = time - _SKEW_MS if shared else 0
         for path, mark in sorted(member.marks().items(), key=lambda item: item[1].position):
-            if order.is_older(order.Stamp(low, time, 0), order.Stamp(mark.position, mark.time, 0)):
-                since = time - 2 * order.CLOCK_SLACK_MS
-                entry, start = self.ledger.files[path], mark.start_after(low)
+            if mark.position >= low and mark.time >= since:
+                entry, start = self.ledger.files[path], mark.start_after(low - 1)
                 if piece := self.source.applied(path, entry, start, since, self.listing):
                     pieces.append(piece)
                 else:
                     missing[path] = mark.position, mark.time
         for path, (position, latest) in missing.items():
-            # PostgreSQL's transactions interleave, so a lower position is ordinary unless it is earlier too.
-            if position > low and (time < latest or not latest or truncates):
+            if position >= low and (time <= latest or not shared):
+                harm = "be repeats" if member.spec.append_only else "undo newer changes"
                 raise InvalidInput(
-                    f"some messages are older than those applied from {path}, which is gone, so they might "
-                    f"undo newer changes. Restore what is gone, remove the old messages, or {_BY_ARRIVAL}."
+                    f"some messages are no newer than those applied from {path}, which is gone, so they "
+                    f"might {harm}. Restore what is gone, remove the old messages, or {_BY_ARRIVAL}."
                 )
-            if position > low and time == latest:
-                member.warn(f"Applied messages that may be older than those of {path}, which is gone.")
         wanted = member.wanted()
         # Stored types take what was applied. A declared one would also take what was rejected.
         fixed = {
-            folded: replace(it, state="key" if self.job.rejects and it.state != "declared" else "declared")
+            folded: replace(it, state="fixed" if self.job.rejects and it.state != "declared" else "declared")
             for folded, it in wanted.layout.columns.items()
         }
-        wanted = replace(wanted, layout=replace(wanted.layout, columns=fixed), position=0)
+        wanted = replace(wanted, layout=replace(wanted.layout, columns=fixed))
         task = replace(self._task([tuple(pieces)], {member.name: wanted}, None)[0], first=first, scratch=None)
-        return Replay(member.name, task, low, head.position, bool(truncates)) if pieces else None
+        return task if pieces else None
 
     def _rejects_recorded(self, member: Target, task: WriteTask, written: Staged) -> bool:
         try:
@@ -290,11 +309,11 @@ class Batch:
         )
         member.rejected(self._record(own))
 
-    def _marks_after(self, member: Target) -> dict[str, Mark]:
+    def _marks_after(self, member: Target, reached: dict[str, Mark]) -> dict[str, Mark]:
         shares = self._shares(member)
         marks = member.marks(list({path: None for share in shares for path in share.marks}))
-        for share in shares:
-            for path, mark in share.marks.items():
+        for own in (*(share.marks for share in shares), reached):
+            for path, mark in own.items():
                 marks[path] += mark
         return marks
 

@@ -21,6 +21,8 @@ class Input(ABC):
     kind: str  # stored with each offset
     root: str  # the source's name, without secrets
     formats: Formats
+    skips_lost = False  # whether to go on where changes may be missing
+    base64_decimals = False  # whether text in a declared decimal is in Kafka Connect's encoding
     mutable = False  # whether what was read can change, so that it must be checksummed
 
     @abstractmethod

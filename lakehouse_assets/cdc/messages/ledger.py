@@ -36,6 +36,7 @@ class Entry(msgspec.Struct, array_like=True, frozen=True, gc=False):
     tail: Probe = Probe()
     format: str = ""
     table: str = ""  # that of rows which name none
+    origins: tuple[Origin, ...] = ()  # as a piece's
 
     def matches(self, file: FileInfo) -> bool:
         """Whether the file looks untouched."""
@@ -45,7 +46,7 @@ class Entry(msgspec.Struct, array_like=True, frozen=True, gc=False):
 class Mark(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """One table's messages in one file: how many, two checksums, and how far they go in the source's log.
 
-    `steps` pairs offsets with the highest position before each, sparser towards the file's start.
+    `steps` pairs offsets with the highest `epochs.linear` before each, sparser towards the file's start.
     """
 
     count: int = 0
@@ -55,11 +56,10 @@ class Mark(msgspec.Struct, array_like=True, frozen=True, gc=False):
     steps: tuple[tuple[int, int], ...] = ()
 
     @classmethod
-    def of(cls, checksums: Sequence[int], *, time: int = 0, end: int = 0, position: int = 0) -> "Mark":
-        """The mark of some messages that end at an offset."""
+    def of(cls, checksums: Sequence[int], *, time: int = 0) -> "Mark":
+        """The mark of some messages."""
         weighted = sum(map(mul, checksums, range(len(checksums))))
-        steps = ((end, position),) if position else ()
-        return cls(len(checksums), sum(checksums) % 2**32, weighted % 2**32, time, steps)
+        return cls(len(checksums), sum(checksums) % 2**32, weighted % 2**32, time)
 
     @property
     def position(self) -> int:
@@ -165,6 +165,7 @@ def entries_after(ledger: Ledger, readers: Iterable[Reader]) -> dict[str, Entry]
             tail=entry.tail if reader.end is None else reader.tail,
             format=piece.format or entry.format,
             table=piece.table or entry.table,
+            origins=tuple(dict.fromkeys((*entry.origins, *reader.origins)))[:2],
         )
     return entries
 

@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from lakehouse_assets.cdc.messages.epochs import Epoch, Key, inherited
 from lakehouse_assets.cdc.messages.ledger import Contents, Ledger, Mark, digest, overlaid, pack, unpack
-from lakehouse_assets.cdc.order import Stamp
 from storage_core import Progress, Table
 from storage_core.errors import CommitConflict, Corrupt, Unsupported
 
 HEAD, FILES, MARKS = "cdc", "cdc.files", "cdc.marks"
-VERSION = 1
+VERSION = 2
 
 _READ_ATTEMPTS = 5
 
@@ -27,6 +27,7 @@ _READ_ATTEMPTS = 5
 class _Version(msgspec.Struct):
     version: int
     kind: str
+    position: int = 0  # version 1 had the highest in place of epochs
 
 
 class Head(msgspec.Struct, frozen=True):
@@ -34,9 +35,11 @@ class Head(msgspec.Struct, frozen=True):
 
     version: int = VERSION
     kind: str = "files"
-    position: int = 0  # the highest applied
+    epochs: tuple[Epoch, ...] = ()
+    gap: str = ""  # an error about the epochs that stays until a reload or the user settles it
     time: int = 0  # the source's latest, in ms
-    truncated: tuple[int, int, int] | None = None  # the stamp of the last truncate
+    excluded: tuple[str, ...] = ()  # the names in `exclude_columns` that a column has had
+    truncated: Key | None = None  # the place of the last truncate
     forgotten: tuple[int, int] = (0, 0)  # the highest position and time in files no longer remembered
     files_base: str = ""
     files: msgspec.Raw = msgspec.field(default_factory=lambda: msgspec.Raw(b"{}"))
@@ -51,11 +54,6 @@ class Offset:
     stored: str | None = None
     head: Head = field(default_factory=Head)
     ledger: Ledger = field(default_factory=Ledger)
-
-    @property
-    def truncated(self) -> Stamp | None:
-        """The last truncate that was applied."""
-        return self.head.truncated and Stamp(*self.head.truncated)
 
     def marks(self, table: Table | None) -> dict[str, Mark]:
         """The table's marks by path. This reads the large value, so it is for the rare paths."""
@@ -146,7 +144,12 @@ def _parse(table: Table, stored: str, kind: str) -> Head:
             f"{table.name}: its offset (version {found.version}, kind {found.kind!r}) was written by a newer "
             "release or for another kind of source. Upgrade, reload the table, or ingest into another."
         )
-    return msgspec.json.decode(stored, type=Head)
+    head = msgspec.json.decode(stored, type=Head)
+    if found.version < VERSION:
+        at = head.truncated and head.truncated[0]
+        epochs, truncated = inherited(found.position, head.time), (0, at, at) if at else None
+        return msgspec.structs.replace(head, version=VERSION, epochs=epochs, truncated=truncated)
+    return head
 
 
 def _named(table: Table, name: str, wanted: str) -> str:

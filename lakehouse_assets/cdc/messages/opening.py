@@ -1,5 +1,7 @@
 """From a job's source to the code that reads its messages."""
 
+from typing import Any
+
 from lakehouse_assets.cdc.formats.choice import Formats
 from lakehouse_assets.cdc.job import Job
 from lakehouse_assets.cdc.kafka.source import Topics
@@ -13,21 +15,26 @@ from storage_core.files.store import open_store
 
 def open_input(job: Job) -> Input:
     """The job's source, with its options checked. Nothing is connected to yet."""
-    source = job.source
+    options = dict(job.source.options)
+    lost, decimals = _choice(options, "lost", "fail", "skip"), _choice(options, "decimals", "text", "base64")
+    source = _open(job, options)
+    source.skips_lost, source.base64_decimals = lost == "skip", decimals == "base64"
+    return source
+
+
+def _open(job: Job, options: dict[str, Any]) -> Input:
     if job.own is not None:
-        options = dict(source.options)
-        skips_lost = _skips_lost(options.pop("lost", "fail"))
-        return Plugged(job.own, Formats.of(job.format, options, alone=True), skips_lost=skips_lost)
-    formats = Formats.of(job.format, source.options)
-    if source.kind == "kafka":
-        return Topics(source, formats, skips_lost=_skips_lost(source.options.get("lost", "fail")))
-    store = open_store(source.path, {k: v for k, v in source.options.items() if k not in Formats.OPTIONS})
+        return Plugged(job.own, Formats.of(job.format, options, alone=True))
+    formats = Formats.of(job.format, options)
+    if job.source.kind == "kafka":
+        return Topics(job.source, formats)
+    store = open_store(job.source.path, {k: v for k, v in options.items() if k not in Formats.OPTIONS})
     if is_under(job.catalog.warehouse, store.root):
         raise InvalidInput(f"The warehouse lies within the source {store.root}. Move one of them.")
     return Files(store, formats)
 
 
-def _skips_lost(given: object) -> bool:
-    if given not in ("fail", "skip"):
-        raise InvalidInput(f"The source option lost is fail or skip, not {given!r}.")
-    return given == "skip"
+def _choice(options: dict[str, Any], name: str, default: str, other: str) -> str:
+    if (given := options.pop(name, default)) not in (default, other):
+        raise InvalidInput(f"The source option {name} is {default} or {other}, not {given!r}.")
+    return str(given)

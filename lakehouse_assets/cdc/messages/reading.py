@@ -12,8 +12,10 @@ from lakehouse_assets.cdc import order
 from lakehouse_assets.cdc.decode import events
 from lakehouse_assets.cdc.decode.events import Layout
 from lakehouse_assets.cdc.decode.renames import Rename
+from lakehouse_assets.cdc.decode.stamps import COLUMNS, Log
 from lakehouse_assets.cdc.decode.tokens import BadRow, BadTable, Ints, rows_of
 from lakehouse_assets.cdc.formats.parser import Bad, Parsed, Parser
+from lakehouse_assets.cdc.formats.plugged import Plugged
 from lakehouse_assets.cdc.messages import sifting
 from lakehouse_assets.cdc.messages.files import lines
 from lakehouse_assets.cdc.messages.inputs import Input
@@ -25,6 +27,7 @@ from lakehouse_assets.cdc.spec import Origin, Routes
 from lakehouse_assets.scratch import Scratch, Spilled
 from storage_core.errors import InvalidInput, LakehouseError
 from storage_core.files.store import FileInfo
+from storage_core.format.partitions import overlong_row
 
 MAX_SOURCE_TABLES = 10_000
 NOBODY = ""  # the table of a bad message that does not say whose it is
@@ -32,15 +35,16 @@ NOBODY = ""  # the table of a bad message that does not say whose it is
 _SET_ASIDE = " To pass over it, give a rejects table (--rejects TABLE)."
 _BLOCK_BYTES = 3 * 2**20  # of messages decoded at once
 _BLOCK_MESSAGES = 50_000
+_STAMPS = (*COLUMNS, order.OP, order.FILE, order.BYTE, order.ARRIVED)
 
 
 @dataclass(frozen=True)
 class Wanted:
-    """A table to decode for, and the highest position that it has applied."""
+    """A table to decode for."""
 
     layout: Layout = field(default_factory=Layout)
-    position: int = 0
     absent: frozenset[str] = frozenset()  # inputs of computed columns that may be missing, having been seen
+    partition_by: tuple[str, ...] = ()  # of the stored table
 
 
 @dataclass(frozen=True)
@@ -59,20 +63,24 @@ class Part:
     count: int  # of changes
     layout: Layout
     untyped: frozenset[str]
-    late: tuple[int, int] | None  # the lowest position and time among events behind the table's position
-    truncates: tuple[order.Stamp, ...]
+    stamps: pa.Table  # the events without their rows
+    logs: dict[int, Log]
+    key: tuple[str, ...]  # as the messages name it
+    spans: dict[int, tuple[int, int]]  # the offsets that the messages cover, by file number
     files: dict[int, FileInfo]  # what the events' file numbers mean
 
 
 @dataclass
 class Share:
-    """What a task found for one table. With an `error`, the rest means nothing."""
+    """What a task found for one table. With an `error`, only `columns` mean anything."""
 
     parts: list[Part] = field(default_factory=list)
     marks: dict[str, Mark] = field(default_factory=dict)  # by path
     rejects: list[Reject] = field(default_factory=list)
     renames: list[Rename] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    columns: dict[str, bool] = field(default_factory=dict)  # the source's, if any are excluded: in a schema?
+    unsent: list[tuple[Origin | None, str]] = field(default_factory=list)  # see `ReadTask._note_unsent`
     error: LakehouseError | None = None
 
 
@@ -97,7 +105,7 @@ class _Block:
     places: list[Ints] = field(default_factory=list)  # each message's piece, offset and time
     size: int = 0
 
-    def add(self, piece: int, records: Records, known: set[Origin]) -> None:
+    def add(self, piece: int, records: Records, known: set[Origin]) -> Parsed:
         parsed, count = self.parser.parse(records, known), len(records.values)
         known.update(parsed.changes)
         self.parsed.extend(parsed, len(self.values))
@@ -105,6 +113,7 @@ class _Block:
         times = np.zeros(count, np.int64) if records.times is None else records.times
         self.places.append(np.stack([np.full(count, piece), records.offsets, times]))
         self.size += sum(map(len, records.values))
+        return parsed
 
     @cached_property
     def of_changes(self) -> Ints:
@@ -143,6 +152,7 @@ class ReadTask:
         result = Decoded([Reader(piece) for piece in self.pieces])
         try:
             for block in self._blocks(result.readers, lenient=self.rejecting, cut=self.cut):
+                self._note_unsent(block, result)
                 self._set_aside(block, result)
                 self._decode(block, result)
         except LakehouseError as error:
@@ -180,12 +190,30 @@ class ReadTask:
                 block = None
             name = self.pieces[at].format
             block = block or _Block(self.source.formats.parser(name))
-            block.add(at, records, known)
+            reader = readers[at]
+            records.origins = reader.origins or reader.piece.origins
+            met = block.add(at, records, known).changes
+            if not self.source.mutable:
+                reader.origins = tuple(dict.fromkeys((*records.origins, *met)))[:2]
             if block.size >= _BLOCK_BYTES or len(block.parsed.messages) >= _BLOCK_MESSAGES:
                 yield block
                 block = None
         if block:
             yield block
+
+    def _note_unsent(self, block: _Block, result: Decoded) -> None:
+        """Note statements that changed rows, each with its source table unless this task has such rows."""
+        parsed = block.parsed
+        for row, reason, origin in parsed.unsent:
+            assert origin is not None
+            own = parsed.changes.get(origin)
+            follows_rows = origin in result.origins or (own and parsed.rows[own[0]] < row)
+            for name in filter(self.wanted_for, self.routes.targets(origin)):
+                if follows_rows or name in self.wanted:
+                    text = str(self._placed(block, row, reason, rejectable=False))
+                    result.shares.setdefault(name, Share()).unsent.append(
+                        (None if follows_rows else origin, text)
+                    )
 
     def _set_aside(self, block: _Block, result: Decoded) -> None:
         """Deal with what is not a message, or names no table."""
@@ -201,7 +229,13 @@ class ReadTask:
                     "(--primary-key TABLE=COLUMN in a shell)"
                 )
                 parsed.bad += [Bad(row, reason) for row in dict.fromkeys(parsed.rows[at] for at in own)]
-        for row, reason, owner in sorted(parsed.bad, key=lambda bad: bad.row):
+        hidden = block.parser.name == Plugged.name and self.routes.excludes_columns  # its reasons may quote
+        for row, given, owner in sorted(parsed.bad, key=lambda bad: bad.row):
+            reason = (
+                "the format refused this message. Why is not shown, as columns are excluded"
+                if hidden
+                else given
+            )
             if not (owner and owner[2]):
                 if not self.rejecting:
                     raise self._placed(block, row, reason)
@@ -253,10 +287,20 @@ class ReadTask:
 
         def decode(some: Ints, layout: Layout) -> events.Events:
             chosen = messages if len(some) == len(messages) else [messages[at] for at in some.tolist()]
-            decoded = events.decode(chosen, layout, block.parser.dialect, shaping, named_key=key)
+            decoded = events.decode(
+                chosen,
+                layout,
+                block.parser.dialect,
+                shaping,
+                named_key=key,
+                base64_decimals=self.source.base64_decimals,
+                seen=share.columns,
+            )
             absent = {*wanted.absent, *layout.columns, *decoded.untyped}
             with rows_of(decoded.rows):
                 table = shaping.apply(decoded.table, origins, which[some][decoded.rows], absent=absent)
+                if overlong := overlong_row(table, wanted.partition_by or shaping.spec.partition_by):
+                    raise BadRow(*overlong)
             return replace(decoded, table=table)
 
         kept, bad = np.arange(len(own)), dict[int, str]()
@@ -266,54 +310,51 @@ class ReadTask:
             decoded = decode(kept, wanted.layout)
         share.rejects += [self._reject(block, row, shaping.discreet(why), name) for row, why in bad.items()]
         if decoded:
-            share.parts.append(self._part(block, rows[kept], decoded, wanted.position))
             share.warnings += map(shaping.discreet, decoded.warnings)
-        self._mark(block, np.unique(rows), rows[kept], decoded, share)
+        spans = self._mark(block, np.unique(rows), share)
+        if decoded:
+            share.parts.append(self._part(block, rows[kept], decoded, key, spans))
 
-    def _part(self, block: _Block, rows: Ints, decoded: events.Events, applied: int) -> Part:
+    def _part(
+        self,
+        block: _Block,
+        rows: Ints,
+        decoded: events.Events,
+        key: tuple[str, ...],
+        spans: dict[int, tuple[int, int]],
+    ) -> Part:
         pieces, offsets, times = block.at(rows[decoded.rows])
         table = decoded.table.append_column(order.FILE, pa.array(pieces + self.first, pa.int32()))
         table = table.append_column(order.BYTE, pa.array(offsets))
         if not self.source.mutable:
             table = table.append_column(order.ARRIVED, pa.array(times))
-        stamps = order.stamps(table)
-        late = (stamps.position > 0) & (stamps.position < applied)
-        truncates = np.flatnonzero(table[order.OP].to_numpy() == order.TRUNCATE)
         return Part(
             table,
             len(rows),
             decoded.layout,
             decoded.untyped,
-            (int(stamps.position[late].min()), int(stamps.time[late].min())) if late.any() else None,
-            tuple(order.Stamp(*(int(column[at]) for column in stamps)) for at in truncates),
+            table.select([name for name in table.column_names if name in _STAMPS]),
+            decoded.logs,
+            key,
+            spans,
             {self.first + at: self.pieces[at].file for at in np.unique(pieces).tolist()},
         )
 
-    def _mark(
-        self, block: _Block, rows: Ints, kept: Ints, decoded: events.Events | None, share: Share
-    ) -> None:
-        """Describe the messages that the table has passed, the rejected ones too."""
+    def _mark(self, block: _Block, rows: Ints, share: Share) -> dict[int, tuple[int, int]]:
+        """Describe the messages that the table has passed, the rejected ones too, and say where they lie."""
         pieces, offsets, _ = block.at(rows)
-        of_events = block.at(kept[decoded.rows])[0] if decoded else np.zeros(0, np.int64)
-        stamps = order.stamps(decoded.table) if decoded else order.Stamp(of_events, of_events, of_events)
-        binding = np.where(stamps.log == order.SNAPSHOT_LOG, 0, stamps.position)
         numbers, of_rows = np.unique(pieces, return_inverse=True)
-        highest = np.zeros((2, len(numbers)), np.int64)
-        for own_highest, values in zip(highest, (stamps.time, binding), strict=True):
-            np.maximum.at(own_highest, numbers.searchsorted(of_events), values)
         by_piece = of_rows.argsort(kind="stable")
         messages, places = [block.values[row] for row in rows[by_piece].tolist()], offsets[by_piece].tolist()
-        all_sums = lines.checksums(messages) if self.source.mutable else [0] * len(messages)
-        spans = pairwise([0, *np.bincount(of_rows).cumsum().tolist()])
-        for piece, (low, high), time, position in zip(
-            numbers.tolist(), spans, *highest.tolist(), strict=True
-        ):
-            start, sums = places[low], all_sums[low:high]
+        sums = lines.checksums(messages) if self.source.mutable else [0] * len(messages)
+        spans = {}
+        stretches = pairwise([0, *np.bincount(of_rows).cumsum().tolist()])
+        for piece, (low, high) in zip(numbers.tolist(), stretches, strict=True):
             end = places[high - 1] + (len(messages[high - 1]) if self.source.mutable else 1)
-            mark = share.marks.get(path := self.pieces[piece].file.path, Mark())
-            if position and not (mark.steps or self.source.mutable):  # what lies before may be deleted
-                mark += Mark(steps=((start, 0),))
-            share.marks[path] = mark + Mark.of(sums, time=time, end=end, position=position)
+            spans[self.first + piece] = places[low], end
+            path = self.pieces[piece].file.path
+            share.marks[path] = share.marks.get(path, Mark()) + Mark.of(sums[low:high])
+        return spans
 
     def _placed(self, block: _Block, row: int, reason: str, *, rejectable: bool = True) -> InvalidInput:
         piece, offset, _ = block.at(row).tolist()

@@ -19,9 +19,10 @@ from lakehouse_assets.cdc.messages.opening import open_input
 from lakehouse_assets.cdc.messages.reading import Newcomers, Wanted
 from lakehouse_assets.cdc.messages.target import Target, declared_layout, starting_ledgers
 from lakehouse_assets.cdc.results import TableResult
+from lakehouse_assets.cdc.spec import UNDECLARED
 from lakehouse_assets.scratch import Scratch
 from storage_core.catalog.catalog import store_of
-from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, Unavailable, suggest
+from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, NotFound, Unavailable, suggest
 from storage_core.tasks import Runner, on_threads
 
 BATCH_BYTES = 256 * 2**20
@@ -49,8 +50,8 @@ def follow(job: Job, interval: float) -> Iterator[dict[str, TableResult]]:
     """
     with closing(open_input(job)) as source:
         run = _Run(job, source)
-        started, pause = time.monotonic(), 0.0
-        results, retry_at = run.round(run.begin()), started
+        started, pauses = time.monotonic(), _Pauses()
+        results = run.round(run.begin())
         while True:
             try:
                 yield results
@@ -59,13 +60,25 @@ def follow(job: Job, interval: float) -> Iterator[dict[str, TableResult]]:
                 raise
             time.sleep(max(started + interval - time.monotonic(), 0))
             started = time.monotonic()
-            stopped = [target for target in run.taken.values() if target.result.error]
-            if not (stopped or run.unclaimed_error):
-                pause, retry_at = 0.0, started
-            if retrying := started >= retry_at:
-                pause = min(max(pause * 2, 1.0), LONGEST_PAUSE_SECONDS)
-                retry_at = started + pause
-            results = run.again(stopped if retrying else [], scouting=retrying or not run.unclaimed_error)
+            stopped = [name for name, target in run.taken.items() if target.result.error]
+            due = pauses.due([*stopped, *[UNDECLARED] * bool(run.unclaimed_error)], started)
+            retried = [run.taken[name] for name in stopped if name in due]
+            results = run.again(retried, scouting=UNDECLARED in due or not run.unclaimed_error)
+
+
+@dataclass
+class _Pauses:
+    """For each table that fails, its own pause and when that ends."""
+
+    known: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+    def due(self, failing: list[str], now: float) -> set[str]:
+        self.known = {name: self.known.get(name, (0.0, now)) for name in failing}
+        found = {name for name, (_, end) in self.known.items() if now >= end}
+        for name in found:
+            pause = min(max(self.known[name][0] * 2, 1.0), LONGEST_PAUSE_SECONDS)
+            self.known[name] = pause, now + pause
+        return found
 
 
 @dataclass
@@ -101,8 +114,8 @@ class _Run:
         for name in job.reload:
             self._check_fed(self._take(name))
         for name in job.reload:
-            self.taken[name].empty()
-        self._load(list(map(self._take, dict.fromkeys((*job.selected, *job.reload)))))
+            self.taken[name].begin_reload(self.offsets)
+        self._load([self._take(name) for name in job.selected if name not in job.reload])
         # Other tables' offsets tell a new table what it may skip, and tell discovery what was seen before.
         names = list(job.specs) if any(not t.offset.stored for t in self.taken.values()) else []
         self._load([self._target(name) for name in dict.fromkeys(names + stored) if name not in self.taken])
@@ -113,8 +126,17 @@ class _Run:
 
     def round(self, todo: list[Target], *, last: bool = False) -> dict[str, TableResult]:
         """Bring some tables to the source's end, and report on all."""
-        self._advance(todo, scouting=self.routes.discover, last=last)
-        on_threads([target.declare for target in self.taken.values()])
+        reloaded, done = [target for target in todo if target.reloading], False
+        try:
+            self._advance(todo, scouting=self.routes.discover, last=last or bool(reloaded))
+            on_threads([target.declare for target in self.taken.values()])
+            self._check_gaps()
+            done = True
+        finally:
+            for target in reloaded:
+                target.end_reload(self.offsets, abandon=not done)
+        if reloaded:
+            self._acknowledge()
         if self.unclaimed_error and not any(target.result.error for target in self.taken.values()):
             raise self.unclaimed_error
         return self._reports(list(self.taken.values()))
@@ -133,6 +155,7 @@ class _Run:
                 self._advance(todo, scouting=scouting and self.routes.discover, last=False)
             except LakehouseError as error:
                 self._stop(Cohort(Ledger(), todo, scouting=True), error)
+            self._check_gaps()
         if (
             self.unclaimed_error
             and not isinstance(self.unclaimed_error, Unavailable)
@@ -173,7 +196,14 @@ class _Run:
             self._load(todo)
         self._acknowledge()
 
+    def _check_gaps(self) -> None:
+        for target in self.taken.values():
+            if target.offset.head.gap and target.spec.order == "position" and not self.source.skips_lost:
+                target.stop(target.result.error or NotFound(target.offset.head.gap))
+
     def _acknowledge(self) -> None:
+        if any(target.branch for target in self.taken.values()):
+            return
         targets = [target for target in self.taken.values() if target.table]
         try:
             self.source.acknowledge(
@@ -269,7 +299,16 @@ class _Run:
         job, source = self.job, self.source
         while (cohort.members or cohort.scouting) and source.unread(cohort.ledger, self.listing):
             scratch = Scratch.create(store_of(job.catalog)) if self.used == "spark" else None
-            batch = Batch(job, source, self.listing, self.runner, scratch, cohort.ledger, cohort.members)
+            batch = Batch(
+                job,
+                source,
+                self.listing,
+                self.runner,
+                scratch,
+                cohort.ledger,
+                cohort.members,
+                self.known.values(),
+            )
             newcomers = None
             if cohort.scouting:
                 taken = frozenset((*self.known, *self.routes.names(cohort.ledger.origins)))

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
+from lakehouse_assets.cdc import reloads
 from lakehouse_assets.cdc.decode.columns import Column
 from lakehouse_assets.cdc.decode.events import Layout
 from lakehouse_assets.cdc.decode.renames import Rename
-from lakehouse_assets.cdc.messages import renaming
+from lakehouse_assets.cdc.messages import renaming, retype
 from lakehouse_assets.cdc.messages.ledger import Ledger, Mark, overlaid
 from lakehouse_assets.cdc.messages.offsets import FILES, HEAD, MARKS, Offset, OffsetReader
 from lakehouse_assets.cdc.messages.reading import Wanted
@@ -20,6 +21,7 @@ from lakehouse_assets.cdc.spec import Origin, Routes, TableSpec, declared_fields
 from storage_core import Catalog, Commit, Progress, Table
 from storage_core.engine import commit_write, definition, plan_write
 from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, Unsupported, suggest
+from storage_core.format.options import Options
 from storage_core.format.schema import TableSchema
 from storage_core.format.types import Field
 
@@ -38,6 +40,10 @@ class Target(Reporting):
     ahead: Ledger | None = None  # where it stands, if its stored offset lags for want of rows
     renames: tuple[Rename, ...] = ()  # of a table that does not exist yet
     untyped: set[str] = field(default_factory=set)
+    excluded: set[str] = field(default_factory=set)  # as its head's
+    reloading: bool = False
+    branch: str | None = None  # in which it is being reloaded
+    superseded: bool = False  # the reload has left out rows that a new snapshot does not have
     result: TableResult = field(init=False)
 
     def __post_init__(self) -> None:
@@ -50,10 +56,17 @@ class Target(Reporting):
         self.note(error=None)
         try:
             if self.catalog.has_table(self.result.table):
-                self.table = self.catalog.table(self.result.table)
+                self.table = self.catalog.table(self.result.table, branch=self.branch)
                 self.offset = offsets.read(self.table)
+                self.excluded.update(self.offset.head.excluded)
         except LakehouseError as error:
             self.stop(error)
+
+    @property
+    def keeps_deleted(self) -> bool:
+        """Whether rows stay that the source removes."""
+        stored = definition(self.table).options.raw if self.table else {}
+        return Options({**stored, **self.spec.options}).ignore_delete
 
     def marks(self, paths: list[str] | None = None) -> dict[str, Mark]:
         """The marks of some files, or of all."""
@@ -71,15 +84,15 @@ class Target(Reporting):
         schema = definition(self.table)
         tables.check(self.spec, schema)
         for stored in (it for it in schema.fields if not shaping.computes(it.name)):
-            fixed = stored.name in schema.primary_key or stored.name in schema.partition_by
-            column = replace(_column(stored, "key" if fixed else "stored"), stored=True)
+            fixed = tables.is_key(schema, stored.name)
+            column = replace(_column(stored, "key" if fixed else "stored"), stored=True, key=fixed)
             if declared := columns.get(stored.name.casefold()):
                 column = replace(column, type=declared.type, state="declared")
             columns[stored.name.casefold()] = column
         names = {name.casefold() for name in schema.by_name}
         seen = (it.columns for name, it in self.spec.computed.items() if name.casefold() in names)
         layout = Layout(shaping.source_key(schema.primary_key), columns, renaming.stored(schema))
-        return Wanted(layout, self.offset.head.position, frozenset().union(*seen))
+        return Wanted(layout, frozenset().union(*seen), tuple(schema.partition_by))
 
     def check_origins(self, routes: Routes, origins: Sequence[Origin], *, truncating: bool) -> None:
         """Refuse to mix source tables that only share a name, and to truncate several for one."""
@@ -130,6 +143,7 @@ class Target(Reporting):
             raise CommitConflict("another sync has just created it. Run this one again.")
         if self.table:
             self.check_renames(definition(self.table), known.renames)
+            self.changed(*retype.as_text(self.table, spec))
         elif known.renames:
             spec = copy(spec)
             vars(spec)["options"] = spec.options | renaming.as_option(known.renames)
@@ -147,12 +161,40 @@ class Target(Reporting):
         if renaming.stored(schema) != expected:
             raise CommitConflict("another sync has renamed its columns. Run this one again.")
 
-    def empty(self) -> None:
-        """Remove the rows and the offset, in one commit, so that the source is read from its start."""
-        if self.catalog.has_table(self.result.table):
-            table = self.catalog.table(self.result.table)
-            progress = [Progress(name, None, table.progress(name)) for name in (HEAD, FILES, MARKS)]
-            table.overwrite(table.schema.empty_table(), progress=progress)
+    def begin_reload(self, offsets: OffsetReader) -> None:
+        """Go on in a branch without rows or an offset, so that the source is read from its start."""
+        self.reloading = True
+        try:
+            if self.catalog.has_table(self.result.table):
+                self.branch, table = reloads.branch_off(self.catalog.table(self.result.table))
+                progress = [Progress(name, None, table.progress(name)) for name in (HEAD, FILES, MARKS)]
+                table.overwrite(table.schema.empty_table(), progress=progress)
+                retype.replace_columns(table, retype.outdated(table, self.spec))
+            self.load(offsets)
+        except LakehouseError as error:
+            self.stop(error)
+
+    def end_reload(self, offsets: OffsetReader, *, abandon: bool = False) -> None:
+        """Give readers the branch's rows if nothing has gone wrong. Otherwise the table stays as it was."""
+        branch, error, self.reloading = self.branch, self.result.error, False
+        if branch is None:
+            return
+        main, commit, self.branch = self.catalog.table(self.result.table), None, None
+        try:
+            if not (error or abandon):
+                if self.superseded and (tag := reloads.keep_rows(main)):
+                    self.warn(f"The rows from before the new snapshot are in the tag {tag}.")
+                commit = reloads.publish(main, branch)
+                reloads.drop_branches(main)
+        except LakehouseError as failure:
+            error = failure
+        if commit is None:
+            reloads.drop_branches(main, only=branch)
+            self.note(rows=0, schema_changes=(), lag=None)
+        self.load(offsets)
+        self.note(commit=commit)
+        if error:
+            self.stop(type(error)(f"{error} The reload was given up, and the table is as it was."))
 
     def catch_up(self) -> None:
         """Commit an offset that has moved past no rows of this table."""
@@ -169,7 +211,8 @@ class Target(Reporting):
     def committed(self, offset: Offset, commit: Commit, rows: int) -> None:
         """Record a commit."""
         self.offset, self.moved_marks, self.ahead = offset, {}, None
-        self.note(commit=commit, rows=self.result.rows + rows)
+        self.add_commit(commit)
+        self.note(rows=self.result.rows + rows)
         if rows and (latest := moment(offset.head.time)):
             self.note(lag=datetime.now(UTC) - latest)
 

@@ -1,35 +1,29 @@
 """The task that puts one table's events in order and writes them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from lakehouse_assets.cdc import order, unsent
+from lakehouse_assets.cdc.decode.stamps import Stamps
 from lakehouse_assets.cdc.decode.tokens import BadRow, mask
+from lakehouse_assets.cdc.messages import duplicates, epochs, old_keys
+from lakehouse_assets.cdc.messages.advance import Advance
 from lakehouse_assets.cdc.messages.inputs import Input
 from lakehouse_assets.cdc.messages.reading import ReadTask
 from lakehouse_assets.cdc.spec import TableSpec
 from lakehouse_assets.scratch import Scratch, Spilled
 from storage_core import Table
 from storage_core.engine import Staged, WritePlan
-from storage_core.errors import InvalidInput, LakehouseError
+from storage_core.errors import InvalidInput, LakehouseError, NotFound
 from storage_core.files.store import FileInfo
 from storage_core.format.schema import DELETE, KIND_NAMES, ROW_KIND
+from storage_core.merge.ordering import find_keys
 
 _BATCH_ROWS = 65_536
-
-
-@dataclass(frozen=True)
-class Replay:
-    """Applied messages that may outdate some late ones, whose positions lie in `[low, high)`."""
-
-    name: str
-    task: ReadTask
-    low: int
-    high: int
-    whole: bool  # the late one is a truncate, so those of every key are needed
 
 
 @dataclass(frozen=True)
@@ -42,24 +36,18 @@ class WriteTask:
     parts: Sequence[pa.Table | Spilled]
     source: Input
     files: Mapping[int, FileInfo]
-    truncated: order.Stamp | None
-    replay: Replay | None
+    advance: Advance
+    named_key: Sequence[str]  # the source's own, if its messages tell
+    replay: ReadTask | None  # of applied messages that may outdate the late ones, or be the same
     scratch: Scratch | None
 
     def __call__(self) -> Staged | LakehouseError:
         """Run the task. An error is returned, so that the other tables' tasks go on."""
         try:
             events = self._joined([self.scratch.load(part) if self.scratch else part for part in self.parts])
-            if order.ARRIVED in events.column_names:
-                events = order.interleaved(events, {number: it.path for number, it in self.files.items()})
-            if self.spec.order == "arrival":
-                at = events.column_names.index(order.STAMP[0])
-                events = events.set_column(at, order.STAMP[0], pa.array(np.zeros(len(events), np.int64)))
-            if self.replay:
-                events = self._joined([*self._applied_later(events, self.replay), events])
-            events, truncated = order.after_truncates(events, self.truncated)
-            events = self._in_order(events, fresh=truncated)
-            self._check_deletes(events)
+            events = self._ranked(order.interleaved(events, self._paths))
+            if self.plan.schema.primary_key and len(events):
+                events = self._in_order(events)
             rows = events.select([name for name in events.column_names if not name.startswith(order.PREFIX)])
             rows = rows.append_column(ROW_KIND, pa.array(KIND_NAMES).take(events[order.OP]))
             return self.plan.run(rows.to_batches(_BATCH_ROWS), task=0, tasks=1)
@@ -81,49 +69,131 @@ class WriteTask:
             conformed.append(pa.table(columns))
         return pa.concat_tables(conformed, promote_options="default")
 
-    def _applied_later(self, events: pa.Table, replay: Replay) -> Iterator[pa.Table]:
-        """The applied changes of the late events' keys. Applying those again puts the late ones in place."""
-        key = self.plan.schema.primary_key
-        positions = order.stamps(events).position
-        late = events.select(key).filter((positions > 0) & (positions < replay.high))
-        for block in replay.task.stream(replay.name):
-            stamps = order.stamps(block)
-            later = (stamps.position > replay.low) & (stamps.log != order.SNAPSHOT_LOG)
-            applied = self._joined([block.filter(later & (block[order.OP].to_numpy() != order.TRUNCATE))])
-            if replay.whole:
+    @property
+    def _paths(self) -> dict[int, str]:
+        return {number: it.path for number, it in self.files.items()}
+
+    @property
+    def _stored(self) -> Table | None:
+        return None if self.advance.overwrite else self.table
+
+    @property
+    def _identity(self) -> list[str]:
+        return old_keys.identity(self.spec, self.plan.schema, self.named_key)
+
+    def _ranked(self, events: pa.Table) -> pa.Table:
+        """The events that are to be written, with positions that can all be compared."""
+        history, positions = self.advance.head.epochs, np.zeros(len(events), np.int64)
+        if self.plan.schema.options.ignore_delete:
+            events, positions = (
+                events.filter(kept := events[order.OP].to_numpy() != order.TRUNCATE),
+                positions[kept],
+            )
+        if self.spec.order == "position":
+            if self.replay:
+                events = self._joined([*self._applied(events, self.replay), events])
+            stamps = Stamps.of(events)
+            places, void = epochs.placed(history, stamps), np.zeros(len(events), bool)
+            if floor := self.advance.floor:
+                truncates = events[order.OP].to_numpy() == order.TRUNCATE
+                void = places.before(floor) | (truncates & places.before((*floor[:2], floor[2] + 1)))
+                if self.advance.overwrite and floor[1:] == (0, 0):  # a snapshot also voids what has no place
+                    void[: (places.known & ~void).argmax()] = True
+            if self.spec.append_only:
+                contents, lanes = events[order.CONTENT].to_numpy(), order.lanes(events, self._paths)
+                void |= duplicates.repeated(stamps, places, contents, lanes)
+                if order.APPLIED in events.column_names:
+                    void |= mask(events[order.APPLIED])
+            elif order.PARTIAL in events.column_names:  # a repeat of the last delete finds its row gone
+                known = self.advance.known
+                again = epochs.late(known, places, stamps) & ~epochs.late(known, places)
+                again &= duplicates.identifiable(stamps) & (events[order.OP].to_numpy() == DELETE)
+                partial = pa.array(mask(events[order.PARTIAL]) & ~again)
+                events = events.set_column(events.column_names.index(order.PARTIAL), order.PARTIAL, partial)
+            if self.advance.doubt:
+                self._check_snapshot(events, places, *self.advance.doubt)
+            positions = epochs.ranks(history, places, stamps.scope)
+            if void.any():
+                events, positions = events.filter(~void), positions[~void]
+        at = events.column_names.index(order.STAMP[0])
+        return order.after_truncates(events.set_column(at, order.STAMP[0], pa.array(positions)))
+
+    def _applied(self, events: pa.Table, replay: ReadTask) -> Iterator[pa.Table]:
+        """The applied changes of the late events' keys. Applying those again puts the late ones in place.
+
+        After a late truncate, it is all that followed. Without a key, it is those at the same places.
+        """
+        assert self.advance.late
+        history, key = self.advance.head.epochs, self._identity or self.plan.schema.primary_key
+        own, low = Stamps.of(events), (*self.advance.late[0][:2], 0)
+        for block in replay.stream(*replay.wanted):
+            stamps = Stamps.of(block)
+            places = epochs.placed(history, stamps)
+            later = places.known & ~places.before(low) & (block[order.OP].to_numpy() != order.TRUNCATE)
+            applied = self._joined([block.filter(later)])
+            if self.advance.overwrite:
                 yield applied
                 continue
-            rows, keys = order.grouped(pa.concat_tables([applied.select(key), late]), key)
-            shared = np.isin(keys, keys[rows >= len(applied)]) & (rows < len(applied))
-            applied = applied.take(np.sort(rows[shared]))
+            if not {*key} <= {*self.plan.schema.primary_key}:  # its keys pass from one source row to another
+                shared = np.ones(len(applied), bool)
+            elif key:
+                shared = find_keys([applied[it] for it in key], [events[it] for it in key]) >= 0
+            else:
+                shared = (np.isin(stamps.position, own.position) | np.isin(stamps.step, own.step))[later]
+            applied = applied.filter(shared)
             yield applied.append_column(order.APPLIED, pa.repeat(True, len(applied)))
+
+    def _check_snapshot(self, events: pa.Table, places: epochs.Places, epoch: int, error: str) -> None:
+        """Refuse a new snapshot unless it replaces every row, and so leaves none that the source lost."""
+        key = list(self.plan.schema.primary_key)
+        new = events.select(key).filter(places.epoch >= epoch)
+        rows, numbers = order.by_key(earlier := events.filter(places.epoch < epoch), key)
+        live = (np.diff(numbers, append=-1) != 0) & (earlier[order.OP].to_numpy()[rows] < DELETE)
+        known = [new[name] for name in key], [earlier[name] for name in key]
+        if (find_keys(known[1], known[0])[rows[live]] < 0).any():
+            raise NotFound(error)
+        for stored in self._stored.batches(columns=key) if self._stored else ():
+            if (np.maximum(*(find_keys(stored.columns, it) for it in known)) < 0).any():
+                raise NotFound(error)
 
     def _check_deletes(self, events: pa.Table) -> None:
         """Refuse a delete that has only its key, if a column orders the rows: it would lose to any."""
         for name in self.plan.schema.options.sequence_field:
-            if (blind := mask(events[name].is_null()) & (events[order.OP].to_numpy() == DELETE)).any():
-                raise InvalidInput(
-                    f"{self._place(events, int(blind.argmax()))}: a delete has no value for {name!r}, the "
-                    "table's sequence.field, and would be ignored. Have the source send whole old rows, or "
-                    "drop the table and ingest without that option."
-                )
+            blind = mask(events[name].is_null())
+            if order.PARTIAL in events.column_names:
+                blind = blind | (mask(events[order.PARTIAL]) & old_keys.is_filler(events[name]))
+            if (blind := blind & (events[order.OP].to_numpy() == DELETE)).any():
+                with self._placed(events):
+                    raise BadRow(
+                        int(blind.argmax()),
+                        f"a delete has no value for {name!r}, the table's sequence.field, and would be "
+                        "ignored. Drop the table, and ingest it again without that option",
+                    )
 
-    def _place(self, events: pa.Table, row: int) -> str:
-        return self.source.place(self.files[events[order.FILE][row].as_py()], events[order.BYTE][row].as_py())
-
-    def _in_order(self, events: pa.Table, *, fresh: bool) -> pa.Table:
-        key = self.plan.schema.primary_key
-        if not (len(events) and key):
-            return events
-        if not unsent.has_any(events):
-            return events if order.is_in_order(events) else events.take(order.by_key(events, key)[0])
+    @contextmanager
+    def _placed(self, events: pa.Table) -> Iterator[None]:
         try:
-            events, rows = unsent.fill(
-                events,
-                key,
-                None if fresh else lambda keys, columns: self.table.lookup(keys, columns=columns),
-                strict=self.spec.unavailable == "fail",
-            )
+            yield
         except BadRow as bad:
-            raise InvalidInput(f"{self._place(events, bad.row)}: {bad.reason}.") from None
-        return events.take(rows)
+            file, offset = (events[name][bad.row].as_py() for name in (order.FILE, order.BYTE))
+            raise InvalidInput(f"{self.source.place(self.files[file], offset)}: {bad.reason}.") from None
+
+    def _in_order(self, events: pa.Table) -> pa.Table:
+        """Whole rows under whole keys, with each key's in the order in which they apply."""
+        schema, table, own = self.plan.schema, self._stored, self._identity
+        key, strict = schema.primary_key, self.spec.unavailable == "fail"
+        self._check_deletes(events)
+        with self._placed(events):
+            if own:
+                if unsent.has_any(events):
+                    lookup = old_keys.finder(events, key, own, table) if table else None
+                    events = unsent.fill(events, own, lookup, strict=strict)[0]
+                return old_keys.net(events, key, own, table)
+            whole = {*map(str.casefold, key)} <= {*map(str.casefold, self.named_key)}
+            if order.PARTIAL in events.column_names and not (whole or self.source.skips_lost):
+                old_keys.check(events, self.spec, schema, table)
+            if not unsent.has_any(events):
+                return events if order.is_in_order(events) else events.take(order.by_key(events, key)[0])
+            lookup = (lambda keys, columns: table.lookup(keys, columns=columns)) if table else None
+            events, rows = unsent.fill(events, key, lookup, strict=strict)
+            return events.take(rows)

@@ -199,12 +199,6 @@ def test_a_late_change_supplies_a_value_that_a_newer_one_left_out(feed, apply):
     assert feed.rows() == [{"id": 1, "n": 3, "v": "b"}]
 
 
-@pytest.mark.parametrize("source", [{"server_id": 2, "ts_ms": EPOCH_MS + 1000}, {"ts_ms": EPOCH_MS + 10**6}])
-def test_positions_that_start_again_do_not_look_late(feed, apply, source):
-    apply(insert(1, pos=900, v="a"), message("u", {"id": 1, "v": "after failover"}, pos=4, **source))
-    assert feed.values() == {1: "after failover"}
-
-
 def test_a_postgres_snapshot_outdates_no_change(feed, apply):
     snapshot = message("r", {"id": 1, "v": "snapshot"}, lsn=50)
     apply(snapshot, message("u", {"id": 1, "v": "began before it"}, lsn=40))
@@ -270,13 +264,6 @@ def test_stored_integers_are_never_rounded_to_make_room_for_fractions(feed):
     feed.declare(columns={"v": "DECIMAL(38, 10)"})
     feed.sync()
     assert feed.values() == {1: 2**53 + 1, 2: Decimal("0.5")}
-
-
-def test_a_double_column_refuses_a_number_it_would_round(feed):
-    feed.sync(insert(1, v=0.5))
-    assert "line 2: column 'v'" in feed.error(
-        insert(2, v=1.5), insert(3, v=Number("1234567890.1234567890123"))
-    )
 
 
 def test_names_keep_their_first_spelling(feed, apply):

@@ -204,7 +204,7 @@ def test_news_changes_with_the_unread_input_and_opens_no_file(feed, reads):
 @pytest.mark.parametrize(
     ("stored", "reason"),
     [
-        ('{"version": 2, "kind": "files"}', "newer release"),
+        ('{"version": 3, "kind": "files"}', "newer release"),
         ('{"version": 1, "kind": "kafka"}', "another kind of source"),
         ('{"version": 1, "kind": "files", "files_base": "00"}', "cannot be read"),
         ("nonsense", "cannot be read"),

@@ -22,10 +22,10 @@ class Plugged(Stream):
 
     kind = "own"
 
-    def __init__(self, own: Source, formats: Formats, *, skips_lost: bool) -> None:
+    def __init__(self, own: Source, formats: Formats) -> None:
         if not (isinstance(own.name, str) and re.fullmatch(r"[\w.-]{1,249}", own.name)):
             raise InvalidInput(f"A source's name has letters, digits, _, . and -, unlike {own.name!r}.")
-        super().__init__(formats, skips_lost)
+        super().__init__(formats)
         self.own, self.root = own, own.name
 
     def find_bounds(self) -> dict[str, Bounds]:
@@ -53,7 +53,7 @@ class Plugged(Stream):
 
     def _lots(self, given: Iterable[Record], piece: Piece) -> Iterator[Records]:
         lot: list[Record] = []
-        size, last, follows = 0, piece.start - 1, piece.start - 1
+        size, last, follows = 0, piece.start - 1, None
         for record in given:
             if not isinstance(record, Record) or not last < record.offset < piece.stop:
                 raise InvalidInput(
@@ -64,11 +64,17 @@ class Plugged(Stream):
             size, last = size + len(record.value or b""), record.offset
             if size >= _LOT_BYTES or len(lot) >= _LOT_MESSAGES:
                 yield self._records(lot, piece, follows)
-                lot, size, follows = [], 0, last
+                lot, size, follows = [], 0, record
         if lot:
             yield self._records(lot, piece, follows)
 
-    def _records(self, lot: list[Record], piece: Piece, follows: int) -> Records:
+    def _records(self, lot: list[Record], piece: Piece, follows: Record | None) -> Records:
+        if follows is None and not lot[0].value and lot[0].offset > self.bounds[piece.file.path].first:
+            name, offset = (
+                piece.file.path.partition("/")[2],
+                lot[0].offset,
+            )  # a tombstone may follow its delete
+            follows = next(iter(self.own.read(name, offset - 1, offset)), None)
         times = [it.time and to_millis(it.time.astimezone(UTC)) for it in lot]
         return Records(
             [_bytes(it.value) or b"" for it in lot],
@@ -77,7 +83,7 @@ class Plugged(Stream):
             keys=[_bytes(it.key) for it in lot],
             times=np.array([max(time or 0, 0) for time in times], np.int64),
             topic=self.root,
-            follows=follows,
+            follows=(_bytes(follows.key), _bytes(follows.value) or b"") if follows else (None, b""),
         )
 
     @contextmanager

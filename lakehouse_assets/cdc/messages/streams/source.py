@@ -20,7 +20,7 @@ from storage_core.files.store import FileInfo
 _OVERFLOW = 4  # a task stops once it holds so many times its share
 _OVERHEAD_BYTES = 64  # what an event costs even if its message is tiny
 _FEW = 100  # messages, which are read without a guess of their size
-_RELOAD = "empty the table and ingest what the source has now, with reload= (--reload TABLE)"
+_RELOAD = "fill the table afresh from what the source has now, with reload= (--reload TABLE)"
 
 
 class Bounds(NamedTuple):
@@ -36,7 +36,6 @@ class Stream(Input):
     """A partition's path is `topic/name`, and its size the offset at which it ends."""
 
     formats: Formats
-    skips_lost: bool = False
     bounds: dict[str, Bounds] = field(default_factory=dict)  # as of the last listing
     message_bytes: float = 0  # a guess of the mean
     task_bytes: int = TASK_BYTES
@@ -105,7 +104,8 @@ class Stream(Input):
         def piece(path: str, span: range) -> Piece:
             name, entry = names.get(topic(path), ""), ledger.files.get(path)
             table = ((entry and entry.table) or sole or topic(path)) if name in choice.NAMELESS else ""
-            return Piece(listing[path], span.start, span.stop, format=name, table=table)
+            origins = entry.origins if entry else ()
+            return Piece(listing[path], span.start, span.stop, format=name, table=table, origins=origins)
 
         # Where each partition starts is noted first, since the batch may be cut short before its messages.
         tasks = [[piece(path, span[:0]) for path, span in spans.items()]]
