@@ -108,7 +108,7 @@ defs = dg.Definitions.merge(
         delays,
         by_plane,
         upkeep,
-        lakehouse=lh.Lakehouse(warehouse=PLACES.warehouse, spark=spark),
+        lakehouse=lh.Lakehouse(warehouse=PLACES.warehouse, spark=spark, preview_rows=5),
         running=os.environ.get("LAKEHOUSE_DEMO_SENSORS") == "on",
         sensor_interval="10s",
     ),

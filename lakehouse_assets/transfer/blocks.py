@@ -1,7 +1,9 @@
 """What the reader of each format hands over: a stretch of a file, whose values are not yet cast."""
 
+import re
+import shlex
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
@@ -21,6 +23,8 @@ _REWORDED = {
     "csv.decimal, csv.thousands, csv.null": "--decimal, --thousands, --null",
     "Mend the message": "Mend it",
     "Send the value": "Write the value",
+    r"\. If it is a decimal in base64.*": "",
+    r", or make it null with variant\.parse_json.*": ")",
 }
 
 
@@ -49,18 +53,28 @@ class Block:
 
 
 @contextmanager
-def located(place: Callable[[int], str], column: str | None = None) -> Iterator[None]:
+def located(place: Callable[[int], str], reword: Callable[[str], str] = str) -> Iterator[None]:
     """Report a bad row by its file and line."""
     from lakehouse_assets.cdc.decode.tokens import BadRow
 
     try:
         yield
     except BadRow as bad:
-        reason = bad.reason.partition(". If it is a decimal in base64")[0]
+        reason = bad.reason
         for theirs, ours in _REWORDED.items():
-            reason = reason.replace(theirs, ours)
-        if column is not None:
-            if "declare the column" in reason.lower() and "--column" not in reason:
-                reason += f" (--column {column}=TYPE)"
-            reason = f"column {column!r}: {reason}"
-        raise InvalidInput(f"{place(bad.row)}: {reason}.") from None
+            reason = re.sub(theirs, ours, reason)
+        raise InvalidInput(f"{place(bad.row)}: {reword(reason)}.") from None
+
+
+def located_in(block: Block, column: str) -> AbstractContextManager[None]:
+    """The same for a value of one column, with only such advice as can be followed for it."""
+
+    def reword(reason: str) -> str:
+        if block.of(column).figures is None:  # the flags are for the cells of a CSV file
+            reason = re.sub(r"Say how numbers are written, with [^,]*, or d", "D", reason)
+            reason = re.sub(r", or say how values are written: .*", "", reason)
+        if re.search(r"\b[Dd]eclare ", reason):
+            reason += f" (for a new table, with --column {shlex.quote(f'{column}=TYPE')})"
+        return f"column {column!r}: {reason}"
+
+    return located(block.of(column).place, reword)

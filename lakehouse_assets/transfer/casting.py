@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from lakehouse_assets.cdc.decode import numbers, texts, values
 from lakehouse_assets.cdc.decode import tokens as tk
 from lakehouse_assets.cdc.decode.columns import Column
+from lakehouse_assets.transfer import spelling
 from lakehouse_assets.transfer.blocks import Block
 from lakehouse_assets.transfer.moments import Moments
 from storage_core.errors import InvalidInput
@@ -41,6 +42,8 @@ def cast(block: Block, name: str, to: Type, dates: Moments) -> pa.Array:
         return _from_text(given.cast(pa.string()), to, block.figures or texts.Figures(), dates)
     if to.kind == "TIMESTAMP_LTZ" and pa.types.is_timestamp(given.type) and not given.type.tz:
         return dates.read(given.cast(pa.string()), to)
+    if to.kind in TEXTS and (pa.types.is_primitive(given.type) or pa.types.is_decimal(given.type)):
+        return _from_text(spelling.texts(given), to, texts.Figures(), dates)
     return _from_arrow(given, name, to)
 
 
@@ -75,11 +78,15 @@ def _from_json(tokens: pa.Array, to: Type, dates: Moments) -> pa.Array:
 
 def _with_nulls(block: Block, name: str) -> pa.Array:
     """A member that is JSON's null gives a variant of that. Only an absent one is SQL's null."""
-    tokens = block.columns[name]
-    written = np.zeros(len(tokens), bool)
-    rows = np.flatnonzero(tk.mask(tokens.is_null()))
-    written[rows] = [name in _MEMBERS(block.objects[row]) for row in rows.tolist()]
-    return pc.if_else(written, "null", tokens)
+    return pc.if_else(unnamed(block, name), None, block.columns[name].fill_null("null"))
+
+
+def unnamed(block: Block, name: str) -> tk.Mask:
+    """Which rows of JSON lack a member, as opposed to having it as null."""
+    lacking = tk.mask(block.columns[name].is_null())
+    rows = np.flatnonzero(lacking)
+    lacking[rows] = [name not in _MEMBERS(block.objects[row]) for row in rows.tolist()]
+    return lacking
 
 
 def _from_arrow(given: pa.Array, name: str, to: Type) -> pa.Array:

@@ -12,8 +12,11 @@ CHUNK_BYTES = 4 << 20
 MAX_ROW_BYTES = 64 << 20
 
 
-def chunks(file: Source, encoding: str | None) -> Iterator[tuple[str, int]]:
-    """Stretches of text, none of which ends within a CRLF, each with the stored bytes read so far."""
+def chunks(file: Source, encoding: str | None, *, ending: str = "") -> Iterator[tuple[str, int]]:
+    """Stretches of text, none of which ends within a CRLF, each with the stored bytes read so far.
+
+    `ending` is given to a last line that has none, so that it is not read apart from those before it.
+    """
     with translated("read", file.name), file.open() as stored:
         stream = pa.CompressedInputStream(stored, file.kind.codec) if file.kind.codec else stored
         data = stream.read(CHUNK_BYTES)
@@ -31,6 +34,7 @@ def chunks(file: Source, encoding: str | None) -> Iterator[tuple[str, int]]:
                     f"{name.upper()}. Save the file as UTF-8, or give its --encoding, such as cp1252."
                 ) from None
             text = text.removeprefix("\ufeff") if first else text
+            text += "" if later or text.endswith(("\r", "\n")) else ending
             text, held = (text[:-1], "\r") if later and text.endswith("\r") else (text, "")
             line, data, first = line + line_ends(text), later, False
             yield text, stored.tell()

@@ -27,7 +27,7 @@ _TITLE = "If lines stand above the header, pass over them with --skip LINES"
 
 def read_csv(file: Source, style: csv.Style, encoding: str | None, warn: Warn) -> Iterator[Block]:
     """The file's rows. There is a block even if it has none, which names the columns."""
-    stretches = chunks(file, encoding)
+    stretches = chunks(file, encoding, ending="\n")
     text, position = next(stretches, ("", 0))
     start, delimiter = _start(text, style)
     if not text[start:].strip():
@@ -163,7 +163,8 @@ class _Rows:
     def _checked(self, names: list[str], place: str) -> list[str]:
         folded = [name.casefold() for name in names]
         if twice := [name for at, name in enumerate(names) if name and folded[at] in folded[:at]]:
-            raise InvalidInput(f"{place}: two columns are named {twice[0]!r}. Rename one. {_TITLE}.")
+            advice = "" if self.style.columns else f"{_TITLE}. If there is none, give --header COL,COL."
+            raise InvalidInput(f"{place}: two columns are named {twice[0]!r}. Rename one. {advice}".strip())
         return names
 
     def _filled(self, records: pa.Array, lines: tk.Ints) -> tuple[pa.Array, tk.Ints]:

@@ -43,7 +43,7 @@ class Kind:
     suffix: str
 
     @classmethod
-    def of(cls, path: str, given: Format | None) -> "Kind":
+    def of(cls, path: str, given: Format | None, *, listed: bool = False) -> "Kind":
         """`given` overrules the name's ending."""
         name = PurePath(path.lower())
         codec = _CODECS.get(name.suffix)
@@ -57,7 +57,8 @@ class Kind:
                 if path == STANDARD
                 else f"{path}: its name tells no format"
             )
-            raise InvalidInput(f"{told}. Give --format csv, json or parquet.")
+            stray = " If it holds no rows, move it out of the folder." * listed
+            raise InvalidInput(f"{told}. Give --format csv, json or parquet.{stray}")
         if found == "parquet" and codec:
             raise InvalidInput(
                 f"{path}: Parquet is compressed inside the file. Use one without {name.suffix}."
@@ -102,7 +103,7 @@ def expanded(paths: Sequence[str], given: Format | None) -> list[Named]:
         if not (listed := list_files(store)):
             raise NotFound(f"There is no file {store.root}, and none below it.")
         found += [
-            Named(it, store.root, Kind.of(it, given), store, listed[it].size)
+            Named(it, store.root, Kind.of(it, given, listed=True), store, listed[it].size)
             for it in sorted(listed, key=natural)
         ]
     if twice := [path for path, count in Counter(_whole(it.path) for it in found).items() if count > 1]:

@@ -11,7 +11,7 @@ from lakehouse_assets.cdc.decode import columns, numbers, texts
 from lakehouse_assets.cdc.decode import tokens as tk
 from lakehouse_assets.cdc.formats import csv
 from lakehouse_assets.transfer import moments
-from lakehouse_assets.transfer.blocks import Block, Warn, located
+from lakehouse_assets.transfer.blocks import Block, Warn, located_in
 from lakehouse_assets.transfer.casting import given_texts
 from storage_core.errors import InvalidInput, suggest
 from storage_core.format.schema import ROW_KIND
@@ -38,7 +38,7 @@ def guess_fields(
             for name, values in block.columns.items():
                 guess = guesses.setdefault(name.casefold(), _Guess(name, dates, warn))
                 if name.casefold() not in types and name != ROW_KIND:
-                    with located(block.of(name).place, name):
+                    with located_in(block, name):
                         again |= guess.take(block.of(name), name, values)
     for name in declared:
         if name.casefold() not in guesses:
@@ -130,7 +130,9 @@ class _Guess:
         given = replace(field.type, nullable=True)
         kind = columns.common(self.known.type, given) if self.known else given
         if kind is None:
-            raise tk.BadRow(0, f"it is {given} here, and not in an earlier file. Declare the column's type")
+            raise tk.BadRow(
+                0, f"it is {given} here, and not in an earlier file. Declare the column as STRING"
+            )
         self.known, self.described, self.styles = columns.Column(name, kind), self.described or field, None
 
     def _json(self, tokens: pa.Array) -> None:

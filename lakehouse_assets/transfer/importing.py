@@ -1,12 +1,14 @@
 """Some files' rows into a table, in one commit. The table is made if need be."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import islice, pairwise
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -15,8 +17,10 @@ from lakehouse_assets.cdc.decode import tokens as tk
 from lakehouse_assets.cdc.formats import dms, hive
 from lakehouse_assets.cdc.formats.csv import Style
 from lakehouse_assets.cdc.formats.placed import NONE
-from lakehouse_assets.transfer.blocks import Block, Warn, located
-from lakehouse_assets.transfer.casting import cast
+from lakehouse_assets.cdc.shaping import exclusions
+from lakehouse_assets.cdc.spec import TableSpec, excludes
+from lakehouse_assets.transfer.blocks import Block, Warn, located, located_in
+from lakehouse_assets.transfer.casting import cast, unnamed
 from lakehouse_assets.transfer.delimited import read_csv
 from lakehouse_assets.transfer.documents import read_json
 from lakehouse_assets.transfer.files import Source, Watcher
@@ -81,18 +85,19 @@ class Reading:
     def blocks(self, doing: str, *, for_types: bool = False) -> Iterator[Block]:
         """Every file from its start. Parquet states its types, so `for_types` reads none of its rows."""
         total, done = sum(file.size for file in self.files), 0
-        unwanted, seen = {name.casefold() for name in self.excluded}, set[str]()
+        unwanted = TableSpec(exclude_columns=sorted({name.casefold() for name in self.excluded if name}))
+        seen: set[str] = set()
         for file in self.files:
             for read in self._read(file, for_types=for_types):
                 block = _with_folders(self._with_row_kinds(read), file.folders)
                 seen.update(block.columns)
-                kept = {name: it for name, it in block.columns.items() if name.casefold() not in unwanted}
+                kept = {name: it for name, it in block.columns.items() if not excludes(unwanted, name)}
                 yield replace(block, columns=kept)
                 self.watch(doing, done + block.position, total)
             done += file.size
-        if seen and (unknown := sorted(unwanted - {name.casefold() for name in seen})):
-            self.warn(
-                f"--exclude-columns names {unknown[0]!r}, which no file has. {suggest(unknown[0], seen)}"
+        if seen:
+            exclusions.check(
+                unwanted, seen, (), has_schema=all(it.kind.format != "json" for it in self.files)
             )
 
     def batches(self, schema: TableSchema, doing: str, *, overwrite: bool) -> Iterator[pa.RecordBatch]:
@@ -100,11 +105,15 @@ class Reading:
         fields = _by_loose_name(schema.fields) | {ROW_KIND: Field(-1, ROW_KIND, STRING)}
         given: set[str] = set()
         for block in self.blocks(doing):
-            columns = self._columns(block, schema, fields)
+            columns, lacking = self._columns(block, schema, fields)
             given.update(columns)
             self.rows += block.rows
-            if block.rows:
-                yield pa.record_batch(columns or {schema.fields[0].name: pa.nulls(block.rows)})
+            # A column takes its default only in a batch that lacks it.
+            cuts = {int(at) + 1 for rows in lacking.values() for at in np.flatnonzero(np.diff(rows))}
+            for start, end in pairwise(sorted({0, block.rows, *cuts})):
+                left_out = [name for name, rows in lacking.items() if rows[start]]
+                some = {name: it[start:end] for name, it in columns.items() if name not in left_out}
+                yield pa.record_batch(some or {ROW_KIND: pa.repeat("+I", end - start)})
         if overwrite and not given:
             raise InvalidInput(
                 "the files are empty, as after a failed export. To empty the table, TRUNCATE it."
@@ -112,7 +121,9 @@ class Reading:
         if not self.rows:
             self.warn("The files hold no rows.")
         elif absent := [
-            it.name for it in schema.fields if it.name not in given and it.type.kind != "VARIANT"
+            it.name
+            for it in schema.fields
+            if it.name not in given and it.type.kind != "VARIANT" and it.default is None
         ]:
             self.warn(f"No file has these columns, so they get no value: {', '.join(absent)}.")
 
@@ -140,8 +151,12 @@ class Reading:
         columns[ROW_KIND] = texts.quoted(kinds) if block.objects else kinds
         return replace(block, columns=columns, operation=name)
 
-    def _columns(self, block: Block, schema: TableSchema, fields: Mapping[str, Field]) -> dict[str, pa.Array]:
+    def _columns(
+        self, block: Block, schema: TableSchema, fields: Mapping[str, Field]
+    ) -> tuple[dict[str, pa.Array], dict[str, tk.Mask]]:
+        """The cast columns, and for those that have a default, the rows of JSON that do not name them."""
         columns: dict[str, pa.Array] = {}
+        lacking: dict[str, tk.Mask] = {}
         for name, values in block.columns.items():
             own = schema.by_name.get(name) or fields.get(name.casefold()) or fields.get(_loose(name))
             if own is None and name == block.index and pc.all(pc.ascii_is_decimal(values)).as_py():
@@ -151,13 +166,15 @@ class Reading:
                 first = block.place(int(tk.mask(values.is_valid()).argmax())) if block.objects else block.file
                 problem = (
                     f"the table has no column {name!r}. {suggest(name, schema.by_name)} Leave it out with "
-                    "--exclude-columns, or add it with ALTER TABLE."
+                    f"--exclude-columns {shlex.quote(name.replace(',', '?'))}, or add it with ALTER TABLE."
                     if own is None
                     else f"the column {own.name!r} is spelled in two ways. Keep to one."
                 )
                 raise InvalidInput(f"{first}: {problem}")
-            with located(block.of(name).place, name):
+            with located_in(block, name):
                 columns[own.name] = cast(block.of(name), name, own.type, self.dates)
+            if own.default is not None and block.of(name).spelling == "json":
+                lacking[own.name] = unnamed(block, name)
         keyless = block.operation and not schema.primary_key
         if keyless and (changes := tk.mask(pc.not_equal(columns[ROW_KIND], "+I"))).any():
             raise InvalidInput(
@@ -166,15 +183,17 @@ class Reading:
                 "own, give --operation-column none."
             )
         for own in schema.fields if block.rows else ():
-            if own.type.nullable or own.default is not None:
+            if own.type.nullable or (own.default is not None and own.name not in columns):
                 continue
             if own.name in schema.primary_key or ROW_KIND not in columns:  # a delete needs only its key
-                nulls = tk.mask(columns.get(own.name, pa.nulls(1)).is_null())
+                nulls = tk.mask(columns.get(own.name, pa.nulls(1)).is_null()) & ~lacking.get(
+                    own.name, np.False_
+                )
                 role = "is part of the primary key" if own.name in schema.primary_key else "is NOT NULL"
                 if nulls.any():
                     place = block.place(int(nulls.argmax()))
                     raise InvalidInput(f"{place}: column {own.name!r} {role}, but has no value.")
-        return columns
+        return columns, lacking
 
 
 def _with_folders(block: Block, folders: hive.Folders) -> Block:

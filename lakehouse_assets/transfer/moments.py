@@ -1,5 +1,6 @@
 """Dates and times as files spell them. Only ISO 8601 is read unasked: 01/02/2025 has two meanings."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -57,7 +58,10 @@ class Moments:
             local = tk.mask(pc.match_substring_regex(cells, f"^{DAY}({CLOCK})?$"))
             zoned = _read(tk.only(cells, ~local), to)
         except tk.BadRow as bad:
-            raise tk.BadRow(bad.row, f"{tk.shown(cells, bad.row)!r} does not fit {to}. {ADVICE}") from None
+            value = tk.shown(cells, bad.row)
+            in_iso = re.fullmatch(f"{DAY}({CLOCK}{ZONE}?)?", value)
+            advice = "Mend it, or declare the column with a type that holds it" if in_iso else ADVICE
+            raise tk.BadRow(bad.row, f"{value!r} does not fit {to}. {advice}") from None
         return pc.coalesce(zoned, self._zoned(tk.only(cells, local), to)) if local.any() else zoned
 
     def _zoned(self, cells: pa.Array, to: Type) -> pa.Array:

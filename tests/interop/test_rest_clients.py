@@ -80,7 +80,11 @@ def test_pypaimon_lists_creates_writes_and_reads(pypaimon, server, catalog):
         [{"dt": "b"}, {"dt": "a"}],
     ]
     table = catalog.table("shop.orders")
-    assert (table.comment, table.primary_key, table.options) == ("Orders", ["id", "dt"], {"bucket": "2"})
+    assert (table.comment, table.primary_key, table.options) == (
+        "Orders",
+        ["id", "dt"],
+        {"bucket": "2", "snapshot.time-retained": "7 d"},
+    )
     assert table.read(where="id = 1").to_pylist() == [
         {"id": 1, "dt": "a", "v": 1, "m": [("k", [1])], "s": {"x": "y"}}
     ]

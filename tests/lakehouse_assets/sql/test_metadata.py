@@ -60,7 +60,7 @@ def test_the_spellings_of_spark_flink_and_hive_make_the_same_table(meta, catalog
     assert (made.primary_key, made.partition_by, made.options, made.comment) == (
         ["id", "p"],
         ["p"],
-        {"bucket": "2"},
+        {"bucket": "2", "snapshot.time-retained": "7 d"},
         "c",
     )
 
