@@ -55,7 +55,7 @@ class Spread:
         sources = _sources(given.names, self.plan)
 
         def stored(field: Field) -> tuple[str, pa.DataType] | None:
-            if field.name not in sources or field.default is not None:
+            if field.name not in sources:
                 return None
             at = given.names.index(sources[field.name])
             return _as_stored(f"c{at}", given.field(at).type, field.type.arrow)

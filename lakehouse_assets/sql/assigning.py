@@ -32,12 +32,12 @@ def null_of(kind: Type) -> str:
     return f"CAST(NULL AS {_spelled(kind)})"
 
 
-def or_default(value: str, field: Field) -> str:
-    """The column's default in place of null, as in any write."""
+def default_sql(field: Field) -> str:
+    """The column's default, or null."""
     if field.default is None:
-        return value
+        return null_of(field.type)
     default = to_spark_rows(pa.table({"value": pa.repeat(default_of(field), 1)}))[0][0].as_py()
-    return f"coalesce({value}, CAST({spark_literal(default)} AS {_spelled(field.type)}))"
+    return f"CAST({spark_literal(default)} AS {_spelled(field.type)})"
 
 
 def assigned(value: Value, kind: Type, path: str) -> str:

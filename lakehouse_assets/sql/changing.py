@@ -18,9 +18,9 @@ from pyspark.sql import functions as sf
 
 from lakehouse_assets.spark.frames import to_arrow
 from lakehouse_assets.sql import results
-from lakehouse_assets.sql.assigning import Value, null_of, or_default, spark_type, updated
+from lakehouse_assets.sql.assigning import Value, default_sql, spark_type, updated
 from lakehouse_assets.sql.conditions import MAX_LISTED, covering, is_listable
-from lakehouse_assets.sql.insert import partitions_filter
+from lakehouse_assets.sql.insert import is_default, partitions_filter
 from lakehouse_assets.sql.merge import Merge, Path, When
 from lakehouse_assets.sql.parameters import spark_literal
 from lakehouse_assets.sql.pushdown import Need, find_field, mentioned
@@ -117,13 +117,13 @@ class _Run:
         if not counts:
             return results.changed(self.target.view.id)
         if self.upserts:
-            commit = self.target.commit(self._records(changes), defaults=False)
+            commit = self.target.commit(self._records(changes))
         elif counts.keys() == {"INSERT"}:
             commit = self.target.commit(self._rows(changes.where("action = 'INSERT'"), "new"))
         else:
             where = self._partitions(changes)
             rows, counts = self._rewritten(changes, counts, where)
-            commit = self.target.commit(rows, defaults=False, overwrite=True, where=where)
+            commit = self.target.commit(rows, overwrite=True, where=where)
         return results.changed(
             results.snapshot_of(commit),
             inserted=counts["INSERT"],
@@ -143,14 +143,13 @@ class _Run:
         ]
         columns = []
         for field in self.fields:
-            old = (
-                or_default(null_of(field.type), field)
-                if when == "NOT MATCHED"
-                else f"lakehouse_old_{field.id}"
-            )
+            old = default_sql(field) if when == "NOT MATCHED" else f"lakehouse_old_{field.id}"
+            for given, each in zip(sets, values, strict=True):
+                if is_default(given.get((field.name,), ())):
+                    each[(field.name,)] = default_sql(field), spark_type(field.type)
             inside = [{p[1:]: v for p, v in each.items() if p[0] == field.name} for each in values]
             cases = [
-                f"WHEN {n} THEN {or_default(updated(old, field.type, field.name, each), field)}"
+                f"WHEN {n} THEN {updated(old, field.type, field.name, each)}"
                 for n, each in enumerate(inside)
                 if each
             ]
@@ -174,7 +173,10 @@ class _Run:
         cases = joined((compose(f"WHEN (?) THEN {n}", each) for n, each in enumerate(conditions)), "")
         items = [compose("CASE ? END AS lakehouse_clause", cases)]
         items += [
-            compose(f"CASE WHEN lakehouse_clause = {n} THEN (?) END AS lakehouse_{n}_{m}", value)
+            compose(
+                f"CASE WHEN lakehouse_clause = {n} THEN (?) END AS lakehouse_{n}_{m}",
+                compose("NULL") if is_default(value) else value,
+            )
             for n, paths in enumerate(sets)
             for m, value in enumerate(paths.values())
         ]

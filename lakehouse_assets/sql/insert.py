@@ -1,8 +1,9 @@
 """INSERT and TRUNCATE."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -16,7 +17,7 @@ from lakehouse_assets.sql.pushdown import exact_filter
 from lakehouse_assets.sql.references import QUERY_STARTS
 from lakehouse_assets.sql.session import Name, Session
 from lakehouse_assets.sql.targets import Target, attempts, column_named, open_target, read_target
-from lakehouse_assets.sql.tokens import Token, Tokens, compose
+from lakehouse_assets.sql.tokens import Tokens, compose, joined, split, top_level
 from storage_core.errors import InvalidInput, about
 from storage_core.format.types import Field
 from storage_core.read.sql_text import identifier
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Insert:
-    """`replaced` is the condition of a REPLACE WHERE."""
+    """`replaced` is the condition of a REPLACE WHERE. See `_with_defaults` for `defaulted`."""
 
     table: Name
     overwrite: bool
@@ -36,6 +37,7 @@ class Insert:
     by_name: bool
     replaced: Tokens
     query: Tokens
+    defaulted: Collection[int] = ()
 
 
 def read_insert(session: Session, cursor: Cursor, definitions: Tokens = ()) -> Insert:
@@ -50,10 +52,10 @@ def read_insert(session: Session, cursor: Cursor, definitions: Tokens = ()) -> I
     replaced = cursor.some("a condition", *QUERY_STARTS) if cursor.take("REPLACE WHERE") else ()
     if not cursor.sees(*QUERY_STARTS, "("):
         cursor.fail("VALUES or a query")
-    query = without_defaults(cursor.until()) if cursor.sees("VALUES") else cursor.until()
+    query, defaulted = _with_defaults(cursor.until()) if cursor.sees("VALUES") else (cursor.until(), set())
     if definitions:
         query = compose("? SELECT * FROM (?)", definitions, query)
-    return Insert(table, overwrite or bool(replaced), spec, columns, by_name, replaced, query)
+    return Insert(table, overwrite or bool(replaced), spec, columns, by_name, replaced, query, defaulted)
 
 
 def insert(session: Session, cursor: Cursor, definitions: Tokens = ()) -> pa.Table:
@@ -76,25 +78,53 @@ def emptied(target: Target, where: str | None) -> pa.Table:
     return results.changed(results.snapshot_of(commit), deleted=None)
 
 
-def without_defaults(tokens: Tokens) -> list[Token]:
-    """NULL for each DEFAULT that is a whole value: a write puts a column's default in place of null."""
-    edges = ["(", *(token.key for token in tokens), ")"]
-    return [
-        compose("NULL")[0]
-        if token.key == "DEFAULT" and edges[at] in ("(", ",") and edges[at + 2] in (",", ")")
-        else token
-        for at, token in enumerate(tokens)
+def is_default(value: Tokens) -> bool:
+    """Whether a value is the word DEFAULT."""
+    return [token.key for token in value] == ["DEFAULT"]
+
+
+def _with_defaults(tokens: Tokens) -> tuple[Tokens, set[int]]:
+    """A VALUES list, and its columns that say DEFAULT in some row.
+
+    Each value of those becomes a pair: whether it is the default, and else the value.
+    """
+    outer = list(top_level(tokens))
+    # What follows the last row's bracket is the list's alias.
+    closes = [at for (at, token), (_, after) in pairwise(outer) if token.key == ")" and after.name]
+    end = closes[0] + 1 if closes else len(tokens)
+    rows = [
+        split(row[1:-1]) if [token.key for _, token in top_level(row)] == ["(", ")"] else [row]
+        for row in split(tokens[1:end])
     ]
+    defaulted = {at for row in rows for at, value in enumerate(row) if is_default(value)}
+
+    def paired(value: Tokens) -> Tokens:
+        given = compose("NULL") if is_default(value) else value
+        return compose(f"named_struct('is_default', {is_default(value)}, 'given', ?)", given)
+
+    if not defaulted:
+        return tokens, defaulted
+    cells = (joined((paired(v) if at in defaulted else v for at, v in enumerate(row)), ",") for row in rows)
+    template = "(?)" if len(rows[0]) > 1 else "struct(?)"  # Spark would take a lone pair for the row
+    return compose(
+        "VALUES ? ?", joined((compose(template, row) for row in cells), ","), tokens[end:]
+    ), defaulted
 
 
-def in_columns(df: "DataFrame", fields: Sequence[Field]) -> "DataFrame":
+def in_columns(df: "DataFrame", fields: Sequence[Field], defaulted: Collection[int]) -> "DataFrame":
     """The DataFrame's columns, by position, under the names and in the types of the fields."""
-    from lakehouse_assets.sql.assigning import assigned
+    from lakehouse_assets.sql.assigning import assigned, default_sql
 
-    values = [(f"c{at}", field.dataType) for at, field in enumerate(df.schema)]
-    converted = [assigned(value, f.type, f.name) for value, f in zip(values, fields, strict=True)]
-    plain = df.toDF(*(name for name, _ in values))
-    return plain.selectExpr(*converted).toDF(*(field.name for field in fields))
+    def converted(at: int, given: Any, field: Field) -> str:
+        if at not in defaulted:
+            return assigned((f"c{at}", given), field.type, field.name)
+        value = assigned((f"c{at}.given", given["given"].dataType), field.type, field.name)
+        return f"IF(c{at}.is_default, {default_sql(field)}, {value})"
+
+    columns = enumerate(zip(df.schema, fields, strict=True))
+    plain = df.toDF(*(f"c{at}" for at in range(len(fields))))
+    values = [converted(at, given.dataType, field) for at, (given, field) in columns]
+    return plain.selectExpr(*values).toDF(*(field.name for field in fields))
 
 
 def _insert(statement: Insert, target: Target) -> pa.Table:
@@ -107,7 +137,7 @@ def _insert(statement: Insert, target: Target) -> pa.Table:
 
     df = frame(target.reads, statement.query)
     with about(target.table.name), ExitStack() as scope:
-        df = in_columns(df, _fields(statement, target, df.columns, fixed))
+        df = in_columns(df, _fields(statement, target, df.columns, fixed), statement.defaulted)
         for name, value in fixed.items():
             df = df.selectExpr("*", f"{spark_literal(value)} AS {identifier(name)}")
         if not statement.overwrite:

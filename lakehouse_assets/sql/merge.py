@@ -7,7 +7,7 @@ from typing import Literal
 import pyarrow as pa
 
 from lakehouse_assets.sql.cursor import Cursor, whole
-from lakehouse_assets.sql.insert import emptied, without_defaults
+from lakehouse_assets.sql.insert import emptied
 from lakehouse_assets.sql.planning import without_databases
 from lakehouse_assets.sql.pushdown import exact_filter
 from lakehouse_assets.sql.references import find_references, read_alias
@@ -175,7 +175,7 @@ def _read_assignments(tokens: Tokens) -> list[tuple[Sequence[str], Tokens]]:
             value = [*value, *cursor.until()]
         elif not cursor.done:
             raise Unsupported(f"UPDATE has no FROM{cursor.peek().place}. Use MERGE INTO, or a subquery.")
-        return name, without_defaults(value) if len(value) == 1 else value
+        return name, value
 
     return [whole(part, assignment) for part in split(tokens)]
 
@@ -204,7 +204,7 @@ def _read_clause(cursor: Cursor, earlier: Sequence[Clause]) -> Clause:
         )
     names = cursor.each(Cursor.name) if cursor.sees("(") else None
     cursor.expect("VALUES")
-    values = split(without_defaults(cursor.group()))
+    values = split(cursor.group())
     if not values or not all(values) or (names is not None and len(names) != len(values)):
         raise InvalidInput(f"the INSERT{place} needs one value for each of its columns.")
     return Clause(when, condition, action, list(zip(names or [[]] * len(values), values, strict=True)))

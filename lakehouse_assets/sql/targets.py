@@ -43,7 +43,7 @@ class Target:
     def schema(self) -> TableSchema:
         return self.view.schema
 
-    def commit(self, df: "DataFrame", *, defaults: bool = True, **terms: Any) -> Commit:
+    def commit(self, df: "DataFrame", **terms: Any) -> Commit:
         """Write the rows, unless rows of the table that they were computed from have changed since."""
         from lakehouse_assets.spark.actions import stop_if_cancelled
         from lakehouse_assets.spark.writer import commit_runner, stage
@@ -52,7 +52,6 @@ class Target:
         plan = plan_write(self.table, if_snapshot=seen.id if filters else None, **terms)
         if _columns(plan.schema) != _columns(self.schema):
             raise CommitConflict(f"{self.table.name}: its columns changed during the statement.")
-        plan = replace(plan, defaults=defaults)
         staged = stage(df, self.table, plan)
         while True:
             stop_if_cancelled()

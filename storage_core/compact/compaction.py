@@ -16,6 +16,8 @@ from storage_core.history.history import History
 from storage_core.history.view import View
 from storage_core.lsm.bucket import Bucket
 from storage_core.lsm.picker import pick, pick_small_files, top_level
+from storage_core.lsm.totals import doubtful_totals
+from storage_core.merge.engines import arithmetic_of, engine_for
 from storage_core.tasks import Runner
 
 Task = MergeRuns | JoinFiles | Reshred
@@ -29,7 +31,12 @@ def plan_compaction(view: View, buckets: Iterable[Bucket], *, full: bool) -> lis
     tasks: list[Task] = []
     for bucket in buckets:
         if view.schema.primary_key:
-            if picked := pick(bucket, view.schema, full=full):
+            picked = pick(bucket, view.schema, full=full)
+            in_part = picked.files if picked and not (picked.whole or view.schema.options.looks_up) else ()
+            # The newest values alone may overflow, where the older ones make up for them.
+            if in_part and doubtful_totals(view.files, in_part, arithmetic_of(engine_for(view.schema))):
+                picked = pick(bucket, view.schema, full=True)
+            if picked:
                 tasks.append(MergeRuns(view.files, bucket, picked))
             continue
         stretches = pick_small_files(bucket, view.schema, full=full)
@@ -117,12 +124,18 @@ def pay_changelog(history: History, choose: Callable[[View], Iterable[Bucket]], 
 
 
 def land(
-    history: History, planned_on: View, results: Sequence[Rewritten], origin: Origin, *, deletes: bool = False
+    history: History,
+    planned_on: View,
+    results: Sequence[Rewritten],
+    origin: Origin,
+    *,
+    expiry_cutoff_ms: int | None = None,
 ) -> tuple[Commit, list[Rewritten]]:
     """Commit the results that still apply, and discard and return the others.
 
-    Results with `deletes` of rows come from a read, so any change of their bucket outdates them.
+    Results that expire rows come from a read, so any change of their bucket outdates them.
     """
+    deletes = expiry_cutoff_ms is not None
     results = [result for result in results if result.removed]
     accepted: list[Rewritten] = []
 
@@ -144,6 +157,7 @@ def land(
             indexes_added=[index for result in replaced for index in result.vectors or ()],
             indexes_removed=[i for result in replaced for i in result.bucket.indexes_of(DELETION_VECTORS)],
             changes_rows=deletes,
+            expiry_cutoff_ms=expiry_cutoff_ms,
         )
         return change if accepted else None
 

@@ -27,7 +27,8 @@ class Folder:
         self.superseded: dict[str, list[Positions]] = defaultdict(list)
         self._schema, self._options = files.schema, files.schema.options
         picked = {file.name for file in pick.files}
-        self._beneath = BucketReader(files, bucket.only(f for f in bucket.files if f.name not in picked))
+        older = bucket.only(file for file in bucket.files if file.name not in picked)
+        self._beneath = BucketReader(files, older, exact=True)
         self._level, self._changelog = pick.level, changelog
         self._sequence = max(file.max_sequence for file in pick.files)
         self._logs_top = pick.whole and self._options.changelog_producer == "full-compaction"

@@ -14,11 +14,11 @@ from storage_core.format.entries import DELETION_VECTORS, DataFile, IndexFile, n
 from storage_core.format.index_files import Positions, write_vectors
 from storage_core.format.schema import KIND, SEQUENCE
 from storage_core.lsm.bucket import Bucket, key_range, sections
-from storage_core.lsm.picker import Pick
+from storage_core.lsm.picker import Pick, sheds_retractions
 from storage_core.lsm.reader import LEVEL, BucketReader
 from storage_core.lsm.sorter import Sorter
 from storage_core.lsm.writer import RunWriter, is_small
-from storage_core.merge.engine import without_retractions
+from storage_core.merge.retractions import with_tombstones
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class MergeRuns:
                 in_order = reader.in_order(section)
                 for window in (reader if folder.compares else reader.coding()).windows(section, columns):
                     merged = folder.merge(window, in_order=in_order)
-                    output.write(without_retractions(merged) if self._drops_retractions else merged)
+                    output.write(with_tombstones(merged, schema, reader.engine) if self._is_final else merged)
         stay = {file.name for file in moved if file.level == pick.level}
         promoted = [replace(file, level=pick.level) for file in moved if file.name not in stay]
         rewritten = {file.name for file in pick.files} - {file.name for file in moved}
@@ -88,7 +88,8 @@ class MergeRuns:
         )
 
     @property
-    def _drops_retractions(self) -> bool:
+    def _is_final(self) -> bool:
+        """Whether no older record of a merged key is left to count."""
         return self.pick.whole or self.files.schema.options.deletion_vectors
 
     def _can_move(self, section: Sequence[DataFile], folder: Folder, *, alone: bool) -> bool:
@@ -97,7 +98,7 @@ class MergeRuns:
         return (
             len(section) == 1
             and (alone or not is_small(file, schema))
-            and not (file.retractions and self._drops_retractions)
+            and not (self._is_final and sheds_retractions(file, self.pick.level, schema))
             and file.name not in self.bucket.vectors
             and not folder.must_read(file, key_range(file, schema))
         )

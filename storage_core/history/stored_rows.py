@@ -10,6 +10,7 @@ from storage_core.format.schema import TableSchema
 from storage_core.history.history import History
 from storage_core.history.manifests import load_entries
 from storage_core.history.view import View
+from storage_core.lsm.picker import top_level
 
 _OF_AGGREGATES = [
     setting
@@ -46,7 +47,8 @@ def _check_merging(view: View, new: TableSchema) -> None:
                 f"column {field.name!r} holds values, so how it is merged cannot change: the stored rows "
                 "would. Add a new column with the options that you want."
             )
-    if any(file.retractions for file in files):
+    buckets = view.buckets().values() if changed else ()
+    if any(f.retractions and f.level < top_level(b, view.schema.options) for b in buckets for f in b.files):
         raise InvalidInput(
             "the table stores -U or -D records, which a new aggregate or sequence group may not take. "
             "Run compact(full=True) first."

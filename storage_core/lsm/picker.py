@@ -11,6 +11,7 @@ from storage_core.format.schema import TableSchema
 from storage_core.lsm.bucket import Bucket, Run, in_write_order, sorted_runs
 from storage_core.lsm.writer import is_small, target_size
 from storage_core.merge.engines import engine_for
+from storage_core.merge.retractions import remembers_retractions
 
 _MANY_WRITES = 100
 _TINY_SHARE = 512  # of a full file
@@ -34,13 +35,19 @@ def top_level(bucket: Bucket, options: Options) -> int:
     return max((options.num_levels or options.run_trigger + 1) - 1, *(file.level for file in bucket.files), 1)
 
 
+def sheds_retractions(file: DataFile, level: int, schema: TableSchema) -> bool:
+    """Whether a merge into the oldest data, at this level, would drop or blank some of a file's records."""
+    return bool(file.retractions) and not (file.level == level and remembers_retractions(schema))
+
+
 def pick(bucket: Bucket, schema: TableSchema, *, full: bool) -> Pick | None:
     """Paimon's universal compaction. A table that looks up always empties level 0."""
     runs = sorted_runs(bucket.files, schema)
     levels = [run[0].level for run in runs]
     top = top_level(bucket, schema.options)
     if full:
-        settled = levels == [top] and not bucket.vectors and not any(f.retractions for f in bucket.files)
+        sheds = any(sheds_retractions(file, top, schema) for file in bucket.files)
+        settled = levels == [top] and not bucket.vectors and not sheds
         count = 0 if settled else len(runs)
     else:
         sizes = [sum(file.size for file in run) for run in runs]

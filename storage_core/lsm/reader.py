@@ -18,7 +18,7 @@ from storage_core.format.values import Bounds, contiguous
 from storage_core.lsm.bucket import Bucket, Run, key_range, sorted_runs
 from storage_core.lsm.windows import key_span, windows
 from storage_core.merge.engine import Engine, without_retractions
-from storage_core.merge.engines import engine_for, keeps_whole_rows
+from storage_core.merge.engines import arithmetic_of, engine_for, keeps_whole_rows
 from storage_core.merge.ordering import (
     Indices,
     comparable_row,
@@ -27,6 +27,7 @@ from storage_core.merge.ordering import (
     key_at,
     sort_order,
 )
+from storage_core.merge.retractions import with_tombstones
 
 # Bookkeeping columns. Paimon reserves the first, and creation refuses the prefix of the others.
 LEVEL = "_LEVEL"
@@ -49,10 +50,14 @@ def constant(value: int, count: int, kind: type[np.integer]) -> pa.Array:
 
 @dataclass(frozen=True)
 class BucketReader:
-    """Reads the files of `bucket`, without the rows that its deletion vectors mark."""
+    """Reads the files of `bucket`, without the rows that its deletion vectors mark.
+
+    A sum or product that its column cannot hold is null, or an error if the reader is `exact`.
+    """
 
     files: DataFiles
     bucket: Bucket
+    exact: bool = False
 
     @property
     def schema(self) -> TableSchema:
@@ -62,7 +67,10 @@ class BucketReader:
     @cached_property
     def engine(self) -> Engine:
         """The table's merge engine."""
-        return engine_for(self.schema)
+        engine = engine_for(self.schema)
+        for total in () if self.exact else arithmetic_of(engine):
+            total.being_read = self.files.layout.name
+        return engine
 
     def coding(self) -> "BucketReader":
         """A reader that leaves text as dictionaries, in the columns that a merge only carries along."""
@@ -144,6 +152,12 @@ class BucketReader:
         """The merged rows in key order. `keep` must judge by key and partition columns alone."""
         for window in self.coding().windows(self.bucket.files, self.merge_columns(columns), keep):
             yield all_spelled(without_retractions(self.merge(window)).select(columns))
+
+    def records(self) -> Iterator[pa.Table]:
+        """The merged rows and tombstones in key order, with KIND: all that a rewrite must keep."""
+        reader, names = replace(self, exact=True), [*self.schema.by_name, KIND]
+        for window in reader.windows(self.bucket.files, names):
+            yield with_tombstones(reader.merge(window), self.schema, reader.engine).select(names)
 
     def probe(self, keys: pa.Table, columns: Sequence[str]) -> pa.Table:
         """The unmerged records of some keys, which are sorted. FILE is an index into the bucket's files."""

@@ -7,8 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from storage_core.format.arrays import Column, Mask, bitmap, bounds_of, from_raw, raw_values, valid
-from storage_core.format.types import is_variant
+from storage_core.format.types import BINARIES, TEXTS, Type, is_variant
 from storage_core.format.values import contiguous
+from storage_core.format.variant.binary import JSON_NULL, NO_KEYS
 from storage_core.format.variant.decoding import canonical
 from storage_core.merge.ordering import Indices, comparable, group_starts, sort_order
 
@@ -89,3 +90,25 @@ def ranks(columns: Sequence[Column], positions: Indices) -> Indices:
     dense = np.empty(len(order), np.int64)
     dense[order] = np.cumsum(rises)
     return dense
+
+
+def filled(values: pa.Array, kind: Type) -> pa.Array:
+    """The values with a blank in place of each null, for required slots that nobody reads."""
+    if not values.null_count:
+        return values
+    return pc.coalesce(values, pa.array([_blank(kind)], kind.arrow)[0])
+
+
+def _blank(kind: Type) -> object:
+    if kind.kind == "ROW":
+        return {field.name: None if field.type.nullable else _blank(field.type) for field in kind.fields}
+    if kind.kind == "VARIANT":
+        return {"value": JSON_NULL, "metadata": NO_KEYS}
+    if kind.kind == "VECTOR":
+        return [_blank(kind.items[0])] * kind.size
+    blanks: dict[str, object] = {
+        "BOOLEAN": False,
+        **dict.fromkeys(TEXTS, ""),
+        **dict.fromkeys((*BINARIES, "BLOB"), b""),
+    }
+    return [] if kind.nested else blanks.get(kind.kind, 0)

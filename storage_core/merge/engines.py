@@ -7,8 +7,9 @@ from storage_core.errors import InvalidInput, suggest
 from storage_core.format.options import Option, Options, Setting
 from storage_core.format.schema import TableSchema
 from storage_core.format.types import TEXTS, Field
+from storage_core.merge.arithmetic import Arithmetic
 from storage_core.merge.engine import Deduplicate, Engine, FirstRow
-from storage_core.merge.folding import Aggregation
+from storage_core.merge.folding import Aggregation, Folding
 from storage_core.merge.functions import FUNCTIONS, function_named
 from storage_core.merge.partial import PartialUpdate
 from storage_core.merge.steps import Aggregate
@@ -52,6 +53,12 @@ def engine_for(schema: TableSchema) -> Engine:
         case "aggregation":
             return Aggregation(schema)
     return Deduplicate()
+
+
+def arithmetic_of(engine: Engine | Folding) -> list[Arithmetic]:
+    """Its sums and products."""
+    aggregates = engine.aggregates.values() if isinstance(engine, Folding) else ()
+    return [aggregate for aggregate in aggregates if isinstance(aggregate, Arithmetic)]
 
 
 def keeps_whole_rows(schema: TableSchema) -> bool:

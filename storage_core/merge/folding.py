@@ -8,15 +8,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from storage_core.errors import InvalidInput
-from storage_core.format.arrays import Column, Mask, valid
+from storage_core.format.arrays import Column, Mask, bounds_of, valid
 from storage_core.format.schema import DELETE, INSERT, KIND, TableSchema
-from storage_core.format.types import Field
 from storage_core.format.values import contiguous
 from storage_core.merge.arrays import take_or_null
 from storage_core.merge.engine import kinds_of, retracts, taken
 from storage_core.merge.functions import LAST_NON_NULL, LAST_VALUE, aggregate_for, chosen_function
 from storage_core.merge.ordering import Indices, group_ends
-from storage_core.merge.steps import RETRACT, SEED, Aggregate, Folded, Steps, null_refused
+from storage_core.merge.steps import RETRACT, Aggregate, Folded, Steps, null_refused
 
 Kinds = NDArray[np.int8]
 
@@ -27,8 +26,19 @@ class Folding:
     def __init__(self, schema: TableSchema) -> None:
         fixed = {*schema.primary_key, *schema.partition_by}
         self.fields = {field.name: field for field in schema.fields if field.name not in fixed}
-        self.sequenced = bool(schema.options.sequence_field)
+        self.ordering = schema.options.sequence_field
+        self.sequenced = bool(self.ordering)
         self.aggregates: dict[str, Aggregate] = {}
+        self.removes = False  # whether every -D removes its row
+
+    def removals(self, rows: pa.Table, records: Steps, kinds: Kinds) -> Mask:
+        """Which of the records, given as to `plan`, remove their row."""
+        removing: Mask = (kinds == DELETE) & self.removes
+        return removing
+
+    def check_records(self, records: pa.Table, *, replaced: bool = False) -> None:
+        """As `Engine.check_records`. Retractions that are `replaced` at once may clear a NOT NULL column."""
+        raise NotImplementedError
 
     def plan(self, rows: pa.Table, records: Steps, kinds: Kinds) -> tuple[Mapping[str, Steps], Mask]:
         """The steps of each column in `rows`, and which keys end up deleted.
@@ -44,8 +54,7 @@ class Folding:
         if not len(several):
             return taken(rows, last)
         positions = order if len(several) == len(starts) else order[np.repeat(sizes > 1, sizes)]
-        keys = np.repeat(np.arange(len(several)), sizes[several])
-        records = Steps(positions, keys, np.zeros(len(keys), np.int8), len(several))
+        records = Steps.adding(positions, bounds_of(sizes[several])[:-1])
         kinds = kinds_of(rows)
         steps, deleted = self.plan(rows, records, kinds[positions])
         merged_kinds = kinds[last]
@@ -59,7 +68,11 @@ class Folding:
             values = contiguous(rows[name])
             column = _placed(self.aggregates[name].apply(values, steps[name]), values, last, several)
             if column.null_count and not self.fields[name].type.nullable:
-                return _without_nulls(self.fields[name], column, values.take(last), merged_kinds)
+                # Without a retraction, only a sequence group that no record spoke of is null.
+                cleared = (records.last(retracts(kinds[positions])) >= 0) & ~deleted
+                if (cleared & ~valid(column)[several]).any():
+                    raise null_refused(self.fields[name])
+                return pc.if_else(column.is_valid(), column, values.take(last))
             return column
 
         return pa.Table.from_arrays([merged(name) for name in rows.column_names], schema=rows.schema)
@@ -81,7 +94,6 @@ class Aggregation(Folding):
                     "contradict each other. Remove one."
                 )
             self.aggregates[name] = aggregate
-        self.ordering = options.sequence_field
 
     def also_needs(self, columns: Collection[str]) -> set[str]:
         return set()
@@ -92,10 +104,11 @@ class Aggregation(Folding):
                 if not (aggregate.can_retract or aggregate.ignores_retractions):
                     raise aggregate.no_retraction()
 
-    def check_records(self, records: pa.Table) -> None:
+    def check_records(self, records: pa.Table, *, replaced: bool = False) -> None:
         retracting = self._retracting(kinds_of(records))
         for name, aggregate in self.aggregates.items():
             aggregate.check(records[name], retracting)
+            aggregate.check_not_cleared(retracting & (not replaced))
 
     def associative(self, *, retractions: bool) -> bool:
         if retractions and (self.removes or self.sequenced):
@@ -107,13 +120,19 @@ class Aggregation(Folding):
         )
 
     def plan(self, rows: pa.Table, records: Steps, kinds: Kinds) -> tuple[Mapping[str, Steps], Mask]:
-        actions = kinds & RETRACT
-        deleted = np.zeros(records.count, np.bool_)
-        if self.removes:
-            actions[kinds == DELETE] = SEED
-            deleted[records.keys] = kinds == DELETE
-        steps = Steps(records.rows, records.keys, actions, records.count)
-        return dict.fromkeys(self.aggregates, steps), deleted
+        steps = Steps(records.rows, records.keys, kinds & RETRACT, records.count)
+        return dict.fromkeys(self.aggregates, steps), np.zeros(records.count, np.bool_)
+
+    def merge(self, rows: pa.Table, order: Indices, starts: Indices) -> pa.Table:
+        if self.removes and (removals := kinds_of(rows)[order] == DELETE).any():
+            records = Steps.adding(order, starts)
+            counting = records.after(removals)
+            counting[group_ends(starts, len(order)) - 1] = (
+                True  # a removal that nothing follows is the result
+            )
+            records = records.where(counting)
+            order, starts = records.rows, np.flatnonzero(records.begins)
+        return super().merge(rows, order, starts)
 
     def _retracting(self, kinds: Kinds) -> Mask:
         return retracts(kinds) & (kinds != DELETE) if self.removes else retracts(kinds)
@@ -127,10 +146,3 @@ def _placed(folded: Folded, values: pa.Array, last: Indices, several: Indices) -
     positions = last.copy()
     positions[several] = folded if picked else np.arange(len(values), len(values) + len(several))
     return take_or_null(values if picked else pa.concat_arrays([values, folded]), positions)
-
-
-def _without_nulls(field: Field, column: pa.Array, latest: pa.Array, kinds: Kinds) -> pa.Array:
-    """A NOT NULL column fit to store: a deleted row, which nobody sees, keeps its last record's value."""
-    if (~valid(column) & ~retracts(kinds)).any():
-        raise null_refused(field)
-    return pc.if_else(column.is_valid(), column, latest)

@@ -32,7 +32,6 @@ class _Gather(Aggregate):
     can_retract = True
 
     def fold(self, values: Column, steps: Steps) -> pa.Array:
-        steps = steps.since_seed
         lists = contiguous(values.take(steps.rows))
         items, owners = elements(lists)
         spans = zip(valid(lists).tolist(), pairwise(offsets_of(owners, len(lists)).tolist()), strict=True)
@@ -72,6 +71,10 @@ class Collect(_Gather):
     def configure(self, options: Options) -> None:
         self.require(self.field.type.kind == "ARRAY", "an ARRAY")
         self.distinct = Options.distinct.value(options, self.field.name)
+
+    @property
+    def retracts_in_turn(self) -> bool:
+        return not self.distinct
 
     def fold(self, values: Column, steps: Steps) -> pa.Array:
         # Java appends older arrays too, unless the column ignores retractions.
@@ -217,6 +220,10 @@ class NestedUpdate(_NestedRows):
 
     def associative(self, *, retractions: bool, reordered: bool) -> bool:
         return not (retractions or reordered or (self.key and self.limited))
+
+    @property
+    def retracts_in_turn(self) -> bool:
+        return self.limited
 
     def rules(self, items: pa.Array) -> tuple[Add, Retract]:
         return self._upserting(items) if self.key else self._appending(items)

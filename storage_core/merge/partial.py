@@ -105,17 +105,18 @@ class PartialUpdate(Folding):
                 "them clear a group."
             )
 
-    def check_records(self, records: pa.Table) -> None:
+    def check_records(self, records: pa.Table, *, replaced: bool = False) -> None:
         kinds = kinds_of(records)
         self.check_kinds(kinds)
         for group in self.groups:
             retracted = retracts(kinds) & group.addressed(records)
             for name in group.aggregated:
                 self.aggregates[name].check(records[name], retracted)
+                self.aggregates[name].check_not_cleared(retracted & (not replaced))
             # A -D of a removing group either removes the row or is too old to clear anything.
             clearing = retracted & (kinds != DELETE) if group.removes else retracted
             for name in group.plain:
-                self.aggregates[name].check(records[name], clearing)
+                self.aggregates[name].check_not_cleared(clearing & (not replaced))
 
     def associative(self, *, retractions: bool) -> bool:
         if retractions or self.sequenced:
@@ -123,51 +124,53 @@ class PartialUpdate(Folding):
         aggregated = (self.aggregates[name] for group in self.groups for name in group.aggregated)
         return all(aggregate.associative(retractions=False, reordered=True) for aggregate in aggregated)
 
+    def removals(self, rows: pa.Table, records: Steps, kinds: Kinds) -> Mask:
+        if self.removes:
+            return super().removals(rows, records, kinds)
+        deletes = kinds == DELETE
+        removing = [group for group in self.groups if group.removes and deletes.any()]
+        return _removals([_Versions(group, rows, records, self._heard(kinds)) for group in removing], deletes)
+
     def plan(self, rows: pa.Table, records: Steps, kinds: Kinds) -> tuple[Mapping[str, Steps], Mask]:
         self.check_kinds(kinds)
-        present = set(rows.column_names)
-        retracting = retracts(kinds)
-        heard = ~retracting | (not self.ignores_deletes)
-        # A retraction that comes first lends the row its values, as does one that removes the row.
-        opening = records.begins & retracting
-        versions = {
-            group: _Versions(group, rows, records, heard, opening)
-            for group in self.groups
-            if present.issuperset(group.sequence)
-        }
-        deletes = kinds == DELETE
-        removals = (
-            deletes if self.removes else _removals([v for g, v in versions.items() if g.removes], deletes)
-        )
-        seeds = opening | removals
-
-        steps = dict.fromkeys(self.ungrouped, records.seeded(seeds, ~retracting, records.actions))
-        for group, version in versions.items():
-            acting = version.addressed & ~removals
-            current = version.current(removals)
-            actions = kinds & RETRACT
-            steps |= dict.fromkeys(group.sequence, records.seeded(seeds, acting & current, records.actions))
-            steps |= dict.fromkeys(group.plain, records.seeded(seeds, acting & current, actions))
-            if not present.isdisjoint(group.aggregated):
-                actions = np.where(current | retracting, actions, ADD_OLDER)
-                steps |= dict.fromkeys(group.aggregated, records.seeded(seeds, acting, actions))
-
+        present, retracting = set(rows.column_names), retracts(kinds)
+        removals = self.removals(rows, records, kinds)
+        # While a key has no row, its records change nothing but its sequences.
+        counting = living = ~retracting
         deleted = np.zeros(records.count, np.bool_)
         if retracting.any():
-            deleted[records.keys] = removals
-            deleted |= records.last(~retracting) < 0
+            counting = records.after(removals)
+            living = records.since(counting & ~retracting)
+            deleted = records.last(living) < 0
+        last_removal = removals & np.append(counting[1:] | records.begins[1:], True)
+
+        steps = dict.fromkeys(self.ungrouped, records.where(living & ~retracting))
+        for name in set(self.ordering).intersection(self.ungrouped):
+            steps[name] = records.where((living & ~retracting) | (last_removal & deleted[records.keys]))
+        for group in (group for group in self.groups if present.issuperset(group.sequence)):
+            version = _Versions(group, rows, records, self._heard(kinds))
+            current, actions = version.current(removals), kinds & RETRACT
+            newest = version.addressed & current
+            steps |= dict.fromkeys(group.sequence, records.where((counting & newest) | last_removal))
+            steps |= dict.fromkeys(group.plain, records.acting(living & newest, actions))
+            if not present.isdisjoint(group.aggregated):
+                actions = np.where(current | retracting, actions, ADD_OLDER)
+                steps |= dict.fromkeys(group.aggregated, records.acting(living & version.addressed, actions))
         return steps, deleted
+
+    def _heard(self, kinds: Kinds) -> Mask:
+        return ~retracts(kinds) | (not self.ignores_deletes)
 
 
 class _Versions:
     """One group's sequence in each record."""
 
-    def __init__(self, group: Group, rows: pa.Table, records: Steps, heard: Mask, opening: Mask) -> None:
+    def __init__(self, group: Group, rows: pa.Table, records: Steps, heard: Mask) -> None:
         self.begins = records.begins
         self.addressed = group.addressed(rows)[records.rows] & heard
         self.rank = ranks([rows[name] for name in group.sequence], records.rows)
         if not heard.all():
-            self.rank = np.where(heard | opening, self.rank, LOWEST)
+            self.rank = np.where(heard, self.rank, LOWEST)
 
     def current(self, removals: Mask) -> Mask:
         """Which records are not older than what their key holds. A removal replaces that with its own."""

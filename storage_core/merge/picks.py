@@ -7,7 +7,7 @@ from storage_core.format.arrays import Column, Mask, valid
 from storage_core.format.options import Options
 from storage_core.merge.arrays import LOWEST, ranks, take_or_null
 from storage_core.merge.ordering import Indices
-from storage_core.merge.steps import ADD, ADD_OLDER, SEED, Aggregate, Folded, Steps
+from storage_core.merge.steps import ADD, ADD_OLDER, Aggregate, Folded, Steps
 
 
 class LastValue(Aggregate):
@@ -35,7 +35,7 @@ class LastNonNull(Aggregate):
         if steps.only_adds:
             return steps.rows_of(steps.last(given))
         older = steps.actions == ADD_OLDER
-        written = steps.last((given & ~older) | (steps.actions == SEED))
+        written = steps.last(given & ~older)
         rows = steps.rows_of(written)
         # An older value only fills a gap.
         fillers = steps.first(given & older & (np.arange(len(given)) > written[steps.keys]))
@@ -45,8 +45,8 @@ class LastNonNull(Aggregate):
 class FirstValue(Aggregate):
     """The oldest value, null too.
 
-    As in Java, the function remembers that it has chosen, even across a SEED, and from then on every
-    ADD_OLDER replaces its choice.
+    As in Java, the function remembers that it has chosen, and from then on every ADD_OLDER
+    replaces its choice.
     """
 
     def fold(self, values: Column, steps: Steps) -> Indices:
@@ -59,8 +59,7 @@ class FirstValue(Aggregate):
 
     def can_choose(self, values: Column, steps: Steps) -> Mask:
         """The steps at which the function chooses, if it has not yet."""
-        choosing: Mask = steps.actions != SEED
-        return choosing
+        return np.ones(len(steps.keys), np.bool_)
 
 
 class FirstNonNull(FirstValue):

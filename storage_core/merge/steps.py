@@ -15,8 +15,8 @@ from storage_core.format.types import Field
 from storage_core.merge.ordering import Indices
 
 # ADD aggregates a value and RETRACT takes one back. ADD_OLDER adds a value whose sequence group says that it
-# came before those held, so the operands swap. SEED replaces what is held, bypassing the aggregate.
-ADD, RETRACT, ADD_OLDER, SEED = range(4)
+# came before those held, so the operands swap.
+ADD, RETRACT, ADD_OLDER = range(3)
 
 # One value per key: an array, or the rows to take it from, with -1 for null.
 Folded: TypeAlias = pa.Array | Indices
@@ -34,6 +34,12 @@ class Steps:
     keys: Indices
     actions: NDArray[np.int8]
     count: int
+
+    @classmethod
+    def adding(cls, rows: Indices, starts: Indices) -> "Steps":
+        """An ADD of each of the rows, where each key's begin at `starts`."""
+        keys = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(rows)))
+        return cls(rows, keys, np.zeros(len(keys), np.int8), len(starts))
 
     @cached_property
     def only_adds(self) -> bool:
@@ -54,13 +60,6 @@ class Steps:
         touched[self.keys] = True
         return touched
 
-    @cached_property
-    def since_seed(self) -> "Steps":
-        """Without the steps that a later SEED undoes."""
-        if self.only_adds or not (seeds := self.actions == SEED).any():
-            return self
-        return self.where(np.arange(len(seeds)) >= self.last(seeds)[self.keys])
-
     def where(self, wanted: Mask) -> "Steps":
         """Some of the steps."""
         if wanted.all():
@@ -70,8 +69,7 @@ class Steps:
 
     def with_values(self, values: Column) -> "Steps":
         """The steps that count for an aggregate that skips nulls and has no memory beyond its value."""
-        steps = self.since_seed
-        return steps.where(valid(values).take(steps.rows)) if values.null_count else steps
+        return self.where(valid(values).take(self.rows)) if values.null_count else self
 
     def last(self, wanted: Mask) -> Indices:
         """For each key, the last of these steps, or -1."""
@@ -101,14 +99,18 @@ class Steps:
         rows = self.rows if self.only_adds else np.where(self.actions == RETRACT, -1, self.rows)
         return np.append(rows, -1)
 
-    def seeded(self, seeds: Mask, acting: Mask, actions: NDArray[np.int8]) -> "Steps":
-        """New steps over the same rows: a SEED for each of `seeds`, and after it one for each of `acting`."""
-        if not seeds.any():
-            return Steps(self.rows, self.keys, actions, self.count).where(acting)
-        slots = np.flatnonzero(np.stack([seeds, acting], axis=1))
-        at = slots >> 1
-        actions = np.where(slots & 1, actions[at], SEED).astype(np.int8)
-        return Steps(self.rows[at], self.keys[at], actions, self.count)
+    def acting(self, wanted: Mask, actions: NDArray[np.int8]) -> "Steps":
+        """Some of the steps, with other actions."""
+        return Steps(self.rows, self.keys, actions, self.count).where(wanted)
+
+    def after(self, wanted: Mask) -> Mask:
+        """Which steps follow the last of these in their key. All do in a key that has none."""
+        return np.arange(len(self.keys)) > self.last(wanted)[self.keys]
+
+    def since(self, wanted: Mask) -> Mask:
+        """Which steps are the first of these in their key, or follow it."""
+        first = self.first(wanted)[self.keys]
+        return (first >= 0) & (np.arange(len(first)) >= first)
 
 
 class Aggregate:
@@ -118,6 +120,8 @@ class Aggregate:
     settings: ClassVar[tuple[str, ...]] = ()
     can_retract: ClassVar[bool] = False
     retracts_to_null: ClassVar[bool] = False
+    # The text of a value that changes nothing. None where adding the held value again changes nothing.
+    neutral: ClassVar[str | None] = None
 
     def __init__(self, name: str, field: Field, options: Options) -> None:
         self.name, self.field = name, field
@@ -131,23 +135,30 @@ class Aggregate:
         """As `Engine.associative`. `reordered`: the values merged early may not be neighbours in the end."""
         return not (retractions or reordered)
 
+    @property
+    def retracts_in_turn(self) -> bool:
+        """Whether retractions must keep their places among the additions, and cannot all come first."""
+        return False
+
     def check(self, values: Column, retracted: Mask) -> None:
         """Refuse values that a later fold could not take."""
-        if self.ignores_retractions or not retracted.any():
-            return
-        if not self.can_retract:
+        if not (self.can_retract or self.ignores_retractions) and retracted.any():
             raise self.no_retraction()
-        if self.retracts_to_null and not self.field.type.nullable:
+
+    def check_not_cleared(self, retracted: Mask) -> None:
+        """Refuse retractions that would leave null where none may be."""
+        clears = self.retracts_to_null and not self.ignores_retractions
+        if clears and not self.field.type.nullable and retracted.any():
             raise null_refused(self.field)
 
     def apply(self, values: Column, steps: Steps) -> Folded:
         """Each key's value after its steps."""
-        if not steps.only_adds:
-            kept = steps.actions != RETRACT
-            if self.ignores_retractions:
-                steps = steps.where(kept)
-            elif not self.can_retract and not kept.all():
+        if not steps.only_adds and (self.ignores_retractions or not self.can_retract):
+            retracted = steps.actions == RETRACT
+            # One that comes first has nothing to take back, and may have been stored before the column was.
+            if not self.ignores_retractions and (retracted & ~steps.begins).any():
                 raise self.no_retraction()
+            steps = steps.where(~retracted)
         return self.fold(values, steps)
 
     def fold(self, values: Column, steps: Steps) -> Folded:

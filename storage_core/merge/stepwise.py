@@ -13,7 +13,7 @@ from storage_core.format.options import Options
 from storage_core.format.types import MAX_LENGTH
 from storage_core.format.values import contiguous
 from storage_core.merge.arrays import lists_of, offsets_of
-from storage_core.merge.steps import ADD, ADD_OLDER, RETRACT, Aggregate, Steps
+from storage_core.merge.steps import ADD, ADD_OLDER, Aggregate, Steps
 
 T = TypeVar("T")
 
@@ -38,8 +38,6 @@ def step_by_step(
             results[key] = add(held, value)
         elif action == ADD_OLDER:
             results[key] = add(value, held)
-        elif action != RETRACT:
-            results[key] = value
         elif retract and held is not None and value is not None:
             results[key] = retract(held, value)
     return results
@@ -49,6 +47,7 @@ class ListAgg(Aggregate):
     """Joins the texts that are not blank."""
 
     settings = ("list-agg-delimiter", "distinct")
+    neutral = ""
 
     def configure(self, options: Options) -> None:
         self.require(self.field.type.kind == "VARCHAR" and self.field.type.size == MAX_LENGTH, "a STRING")
@@ -56,7 +55,6 @@ class ListAgg(Aggregate):
         self.distinct = Options.distinct.value(options, self.field.name)
 
     def fold(self, values: Column, steps: Steps) -> pa.Array:
-        steps = steps.since_seed
         texts = contiguous(values.take(steps.rows))
         if self.distinct or not steps.only_adds:
             return pa.array(step_by_step(steps, texts.to_pylist(), self._add), values.type)

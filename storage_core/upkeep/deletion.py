@@ -11,9 +11,10 @@ from storage_core import ambient
 from storage_core.compact.compaction import land, owes_changelog, pay_changelog
 from storage_core.compact.task import Rewritten, vectors_after
 from storage_core.errors import CommitConflict, SnapshotExpired
+from storage_core.format.arrays import mask_of
 from storage_core.format.entries import DataFile, numbered
 from storage_core.format.features import check_writable
-from storage_core.format.schema import INSERT, KIND, SEQUENCE, TableSchema
+from storage_core.format.schema import SEQUENCE, TableSchema
 from storage_core.format.snapshot import from_millis, to_millis
 from storage_core.format.types import TIMESTAMPS
 from storage_core.history.commit import Change, Commit, Origin, summed
@@ -23,6 +24,7 @@ from storage_core.lsm.bucket import Bucket
 from storage_core.lsm.picker import top_level
 from storage_core.lsm.reader import BucketReader, constant
 from storage_core.lsm.writer import RunWriter
+from storage_core.merge.engine import kinds_of, retracts
 from storage_core.read.predicate import Predicate, passes
 from storage_core.read.scan import buckets_where, parse_filter, splits_of
 from storage_core.read.splits import SplitReader
@@ -38,11 +40,12 @@ def expire_rows(history: History, runner: Runner, *, dry_run: bool) -> Commit:
     options = check_writable(view.schema).options
     if options.row_expiry is None or options.row_time_field is None:
         return Commit(snapshot=view.snapshot)
-    where = _older_than(view.schema, options.row_time_field, ambient.now_ms() - to_millis(options.row_expiry))
+    cutoff_ms = ambient.now_ms() - to_millis(options.row_expiry)
+    where = _older_than(view.schema, options.row_time_field, cutoff_ms)
     total = Commit(snapshot=view.snapshot)
     for _ in range(_ATTEMPTS):
         try:
-            done, outdated = _delete(history, where, runner, dry_run=dry_run)
+            done, outdated = _delete(history, where, cutoff_ms, runner, dry_run=dry_run)
         except SnapshotExpired:
             continue
         total = summed(total, done)
@@ -63,7 +66,9 @@ def _older_than(schema: TableSchema, name: str, cutoff_ms: int) -> str:
     return f"{column} < {cutoff_ms // 1000} OR ({column} >= {10**12} AND {column} < {cutoff_ms})"
 
 
-def _delete(history: History, where: str, runner: Runner, *, dry_run: bool) -> tuple[Commit, bool]:
+def _delete(
+    history: History, where: str, cutoff_ms: int, runner: Runner, *, dry_run: bool
+) -> tuple[Commit, bool]:
     def choose(view: View) -> list[Bucket]:
         predicate = parse_filter(where, view.schema)
         return [b for b in buckets_where(view, predicate) if any(splits_of(view, b, predicate))]
@@ -82,7 +87,9 @@ def _delete(history: History, where: str, runner: Runner, *, dry_run: bool) -> t
         removed = [entry for result, _ in results for entry in result.bucket.entries(result.removed)]
         done = Change("OVERWRITE", removed=removed).summary(view.snapshot, committed=False)
     else:
-        done, refused = land(history, view, [r for r, _ in results], Origin(view.id, started), deletes=True)
+        done, refused = land(
+            history, view, [r for r, _ in results], Origin(view.id, started), expiry_cutoff_ms=cutoff_ms
+        )
     deleted = sum(rows for result, rows in results if result not in refused)
     return replace(done, rows=deleted), bool(refused) or len(ready) < len(chosen)
 
@@ -118,9 +125,12 @@ class _Delete:
             max(f.max_sequence for f in self.bucket.files),
         )
         with RunWriter(self.view.files, self.bucket.place, level=level, compacting=True) as writer:
-            for rows in map(self._survivors, reader.rows(list(schema.by_name))):
-                records = rows.append_column(KIND, constant(INSERT, len(rows), np.int8))
-                writer.write(records.append_column(SEQUENCE, constant(sequence, len(rows), np.int64)))
+            for block in reader.records():
+                gone = mask_of(passes(self.predicate, block))
+                if not self.predicate.columns <= set(schema.options.sequence_field):
+                    gone = gone & ~retracts(kinds_of(block))  # a tombstone tells no other time
+                records = block.filter(~gone)
+                writer.write(records.append_column(SEQUENCE, constant(sequence, len(records), np.int64)))
         return writer.written
 
     def _each_file(self, reader: BucketReader, files: Sequence[DataFile]) -> list[DataFile]:

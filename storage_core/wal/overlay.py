@@ -41,11 +41,11 @@ class Overlaid(View):
         highest = max((entry.file.max_sequence for entry in view.entries()), default=0)
         return cls(schemas, view.schema, view.snapshot, None, (), tuple(view.indexes()), highest + 1)
 
-    def after(self, batches: Sequence[Batch]) -> "Overlaid":
-        """This view with more batches on it."""
+    def after(self, batches: Sequence[Batch], *, checks_totals: bool = False) -> "Overlaid":
+        """This view with more batches on it. With `checks_totals`, a sum that overflows is refused."""
         view = self
         for _, records in commits(self, batches):
-            view = view._with(records) if records.num_rows else view
+            view = view._with(records, checks_totals) if records.num_rows else view
         return view
 
     def entries(
@@ -62,10 +62,11 @@ class Overlaid(View):
         choice = Choice(self.schema, partitions, keep)
         return [index for index in self.index_files if choice.wants(index.partition)]
 
-    def _with(self, records: pa.Table) -> "Overlaid":
+    def _with(self, records: pa.Table, checks_totals: bool) -> "Overlaid":
         origin = Origin(self.id, ambient.now_ms())
         plan = WritePlan(self, origin, self.sequence, False, False, None, None, None, (), None)
-        change = Landing(plan, [Stager(self, self.sequence)([records])], on_threads)(self)
+        staged = Stager(self, self.sequence)([records])
+        change = Landing(plan, [staged], on_threads, checks_totals=checks_totals)(self)
         if change is None:
             return self
         kept = [index for index in self.index_files if index not in change.indexes_removed]

@@ -17,10 +17,12 @@ from storage_core.format.schema import KIND, KIND_FIELD, TableSchema
 from storage_core.history.view import View
 from storage_core.lsm.reader import merge_order
 from storage_core.merge.engine import kinds_of, retracts
-from storage_core.merge.engines import engine_for
+from storage_core.merge.engines import arithmetic_of, engine_for
 from storage_core.merge.ordering import comparable, group_starts, sort_order
+from storage_core.merge.retractions import write_runs
 from storage_core.wal.frames import Batch
 from storage_core.write.conform import POSITION, check_columns, conformed
+from storage_core.write.defaults import UNNAMED, conditional_defaults, unnamed
 
 
 class Admission:
@@ -30,6 +32,7 @@ class Admission:
         self.schema = check_writable(schema)
         self._fingerprint = _fingerprint(schema)
         self._engine = engine_for(schema) if schema.primary_key else None
+        self.totals = arithmetic_of(self._engine) if self._engine else []
 
     def __call__(self, rows: pa.Table, position: str | None) -> Batch:
         """The batch to log. It shares no memory with `rows`."""
@@ -54,13 +57,11 @@ class Admission:
             trial.close()
         if self._engine is None or options.merge_engine == "deduplicate":
             return
-        self._engine.check_kinds(kinds_of(records))
         key = [records[name] for name in schema.primary_key]
         if not any(len(comparable(column).unique()) == len(column) for column in key):  # keys may repeat
             order = merge_order(records, schema, None, runs=False)
-            order = order[sort_order([column.take(order) for column in key])]
-            records = self._engine.merge(records, order, group_starts(key, order))
-        self._engine.check_records(records)
+            records = records.take(order[sort_order([column.take(order) for column in key])])
+        write_runs(records, schema, self._engine)
 
 
 def commits(view: View, batches: Sequence[Batch]) -> Iterator[tuple[int, pa.Table]]:
@@ -75,7 +76,8 @@ def commits(view: View, batches: Sequence[Batch]) -> Iterator[tuple[int, pa.Tabl
         decoded = [pa.ipc.open_stream(batch.rows).read_all() for batch in group]
         sizes += [records.num_rows for records in decoded]
         written = _schema_of(view, schema_id, fingerprint)
-        parts.append(_in_schema(pa.concat_tables(decoded).combine_chunks(), written, view.schema))
+        joined = pa.concat_tables(decoded, promote_options="default")
+        parts.append(_in_schema(joined.combine_chunks(), written, view.schema))
     if not parts:
         return
     records, offsets, start = pa.concat_tables(parts), np.cumsum([0, *sizes]), 0
@@ -142,9 +144,12 @@ def _in_schema(records: pa.Table, old: TableSchema, new: TableSchema) -> pa.Tabl
         else pa.nulls(records.num_rows, field.type.arrow)
         for field in new.fields
     ]
-    return pa.Table.from_arrays(
-        [*columns, *([records[KIND]] if new.primary_key else [])], schema=_empty(new).schema
-    )
+    kinds = [records[KIND]] if new.primary_key else []
+    result = pa.Table.from_arrays([*columns, *kinds], schema=_empty(new).schema)
+    if not conditional_defaults(new):
+        return result
+    marks = records[UNNAMED] if UNNAMED in records.column_names else unnamed((), records.num_rows)
+    return result.append_column(UNNAMED, marks)
 
 
 def _empty(schema: TableSchema) -> pa.Table:

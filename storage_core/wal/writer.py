@@ -30,6 +30,7 @@ from storage_core.read.scan import chosen_columns, plan_scan
 from storage_core.wal.buffer import Buffer
 from storage_core.wal.flushing import Flusher, last_position, mark_at
 from storage_core.wal.frames import Batch
+from storage_core.wal.headroom import Headroom
 from storage_core.wal.log import Log
 from storage_core.wal.overlay import Overlaid
 from storage_core.wal.records import Admission, OtherTable, check_same_table
@@ -90,6 +91,7 @@ class BufferedWriter:
         self._buffer = Buffer(self._log, max_bytes or 4 * flush_bytes, flush_bytes)
         self._flushing, self._reading = threading.Lock(), threading.Lock()
         self._layers: _Layers | None = None
+        self._headroom = Headroom(self._view)
         self._thread = threading.Thread(target=self._flush_when_due, name="lakehouse-flush", daemon=True)
         self._thread.start()
 
@@ -117,7 +119,9 @@ class BufferedWriter:
                 raise Unavailable(
                     f"no batch is taken while flushing fails: {failure} Those acknowledged stay in the log."
                 ) from failure
-            return self._buffer.add(self._admitted(as_reader(data).read_all(), position), self._timeout)
+            batch = self._admitted(as_reader(data).read_all(), position)
+            with self._headroom.taking(batch, self._admission.totals):
+                return self._buffer.add(batch, self._timeout)
 
     def read(self, *, columns: Sequence[str] | None = None, where: str | None = None) -> pa.Table:
         """As `Table.read`, with every acknowledged batch applied."""
@@ -194,7 +198,8 @@ class BufferedWriter:
         except InvalidInput:
             if (latest := schemas.latest()) is admission.schema:
                 raise
-        return Admission(latest)(rows, position)
+        self._admission = admission = Admission(latest)
+        return admission(rows, position)
 
     def _view(self) -> View:
         self._check_open()
@@ -224,6 +229,7 @@ class BufferedWriter:
                 self._buffer.failure = error
                 raise
             self._buffer.failure, self._layers, self._schema_seen = None, None, began
+            self._headroom.forget()
             self._log.release(flushed + len(batches))
             self._buffer.drop(flushed + len(batches), began=began)
             return result

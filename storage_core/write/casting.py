@@ -18,7 +18,7 @@ from storage_core.format.types import (
     is_any_list,
     is_any_text,
 )
-from storage_core.format.variant.binary import JSON_NULL, NO_KEYS
+from storage_core.merge.arrays import filled
 from storage_core.write.variants import cast_variants
 
 
@@ -176,25 +176,3 @@ def _row(values: pa.Array, kind: Type, name: str) -> pa.Array:
             )
         cast.append(child)
     return with_fields(values, cast, kind)
-
-
-def filled(values: pa.Array, kind: Type) -> pa.Array:
-    """The values with a blank in place of each null, for required slots that nobody reads."""
-    if not values.null_count:
-        return values
-    return pc.coalesce(values, pa.array([_blank(kind)], kind.arrow)[0])
-
-
-def _blank(kind: Type) -> object:
-    if kind.kind == "ROW":
-        return {field.name: None if field.type.nullable else _blank(field.type) for field in kind.fields}
-    if kind.kind == "VARIANT":
-        return {"value": JSON_NULL, "metadata": NO_KEYS}
-    if kind.kind == "VECTOR":
-        return [_blank(kind.items[0])] * kind.size
-    blanks: dict[str, object] = {
-        "BOOLEAN": False,
-        **dict.fromkeys(TEXTS, ""),
-        **dict.fromkeys((*BINARIES, "BLOB"), b""),
-    }
-    return [] if kind.nested else blanks.get(kind.kind, 0)

@@ -13,8 +13,10 @@ from storage_core.format.literals import default_of
 from storage_core.format.schema import INSERT, KIND_FIELD, KIND_NAMES, ROW_KIND, UPDATE_BEFORE, TableSchema
 from storage_core.format.types import STRING, Field, arrow_schema
 from storage_core.format.values import contiguous
+from storage_core.merge.arrays import filled
 from storage_core.merge.engine import retracts
-from storage_core.write.casting import cast_column, filled, match_names, require_values
+from storage_core.write.casting import cast_column, match_names, require_values
+from storage_core.write.defaults import UNNAMED, conditional_defaults, unnamed
 
 # An int64 column that orders the rows of one key where their arrival does not, as after a shuffle.
 POSITION = "_lakehouse_position"
@@ -61,7 +63,7 @@ def conformed(batches: Iterable[pa.RecordBatch | pa.Table], schema: TableSchema)
 
 
 def conform(batch: pa.RecordBatch, schema: TableSchema, first_row: int | None = None) -> pa.Table:
-    """Every column of the table, then KIND if it has a key, then POSITION if given."""
+    """Every column of the table, then KIND if it has a key, UNNAMED if it needs it, and POSITION if given."""
     columns = cast_columns(batch, schema, first_row)
     kinds = _kinds(batch, columns, schema)
     options = schema.options
@@ -78,29 +80,32 @@ def conform(batch: pa.RecordBatch, schema: TableSchema, first_row: int | None = 
     records = pa.Table.from_arrays(list(columns.values()), schema=schema.arrow)
     if schema.primary_key:
         records = records.append_column(KIND_FIELD.arrow, pa.array(kinds))
+    if waiting := conditional_defaults(schema):
+        given = _given(batch.schema, schema)
+        records = records.append_column(
+            UNNAMED, unnamed([f for f in waiting if f.name not in given], len(kinds))
+        )
     return records.append_column(POSITION, extra[POSITION].cast(pa.int64())) if extra else records
 
 
 def cast_columns(
     batch: pa.RecordBatch, schema: TableSchema, first_row: int | None = None
 ) -> dict[str, pa.Array]:
-    """Every column of the table as it would be stored: cast, with its default in place of nulls."""
-    given = match_names(
-        [name for name in batch.schema.names if name not in (ROW_KIND, POSITION)], schema.fields
-    )
-    columns = {}
+    """Every column of the table: cast, or if the batch lacks it, its default or null."""
+    given, columns = _given(batch.schema, schema), {}
     for field in schema.fields:
-        values = batch[given[field.name]] if field.name in given else pa.nulls(batch.num_rows)
-        values = cast_column(values, field.type, field.name, first_row)
-        if field.default is not None and values.null_count:
-            values = pc.coalesce(values, default_of(field))
-        columns[field.name] = values
+        if field.name in given:
+            columns[field.name] = cast_column(batch[given[field.name]], field.type, field.name, first_row)
+        elif field.default is not None:
+            columns[field.name] = pa.repeat(default_of(field), batch.num_rows)
+        else:
+            columns[field.name] = pa.nulls(batch.num_rows, field.type.arrow)
     return columns
 
 
 def check_columns(given: pa.Schema, schema: TableSchema) -> None:
     """Refuse, before any row is read, columns that cannot fit."""
-    names = match_names([name for name in given.names if name not in (ROW_KIND, POSITION)], schema.fields)
+    names = _given(given, schema)
     for name in schema.primary_key:
         if name not in names and given.names and schema.by_name[name].default is None:
             raise InvalidInput(
@@ -129,6 +134,10 @@ def conform_keys(keys: Any, schema: TableSchema) -> pa.Table:
     columns = [cast_column(contiguous(rows[given[f.name]]), f.type, f.name) for f in fields]
     cast = pa.Table.from_arrays(columns, list(schema.primary_key))
     return cast.drop_null() if any(column.null_count for column in columns) else cast
+
+
+def _given(columns: pa.Schema, schema: TableSchema) -> dict[str, str]:
+    return match_names([name for name in columns.names if name not in (ROW_KIND, POSITION)], schema.fields)
 
 
 def _kinds(batch: pa.RecordBatch, columns: dict[str, pa.Array], schema: TableSchema) -> np.ndarray:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
@@ -66,8 +66,6 @@ class WritePlan:
     progress: Sequence[Progress]
     watermark: int | None
     compacts: bool = True  # False if the caller sees to the compaction that falls due
-    # False for rows that were read from the table: a null in them predates its column's default.
-    defaults: bool = True
 
     @property
     def schema(self) -> TableSchema:
@@ -123,8 +121,6 @@ class WritePlan:
         self, batches: Iterable[pa.RecordBatch | pa.Table], counts: Counter[bytes]
     ) -> Iterator[pa.Table]:
         schema = self.schema
-        if not self.defaults:
-            schema = replace(schema, fields=tuple(replace(field, default=None) for field in schema.fields))
         for records in gathered(conformed(batches, schema), _GATHER_BYTES):
             found = {
                 p: records.num_rows if at is None else len(at) for p, at in by_partition(records, self.schema)

@@ -13,9 +13,13 @@ from storage_core.history.view import View
 from storage_core.lsm.bucket import Bucket
 from storage_core.lsm.reader import BucketReader, constant
 from storage_core.merge.engine import kinds_of, retracts
+from storage_core.merge.engines import engine_for
+from storage_core.merge.folding import Folding
 from storage_core.merge.ordering import Indices, find_keys, group_starts
+from storage_core.merge.steps import Steps
 from storage_core.read.key_groups import by_partition, sorted_distinct
 from storage_core.write.buckets import BUCKET, UNMATCHED, Room
+from storage_core.write.defaults import UNNAMED
 
 
 class Relocator:
@@ -54,9 +58,19 @@ class Relocator:
             rows, target, kinds = _moving(same[:count], home, first, kinds)
         else:
             rows, target = np.arange(count), np.where(home >= 0, home, same[first])
+            if isinstance(engine := engine_for(schema), Folding) and engine.removes:
+                # A removed row begins again where it says. What came before the last removal is void.
+                keys = Steps.adding(rows, starts)
+                removal = keys.last(kinds == DELETE)[keys.keys]
+                begins = keys.first((rows > removal) & ~retracts(kinds))[keys.keys]
+                target = np.where((rows > removal) & (removal >= 0) & (begins >= 0), same[begins], target)
+                rows = rows[rows >= removal]
+                target, kinds = target[rows], kinds[rows]
         unmatched = target < 0
         target = np.where(unmatched, same[rows], target)
-        result = records.select(list(schema.by_name)).take(rows)
+        result = records.select([n for n in records.column_names if n in (*schema.by_name, UNNAMED)]).take(
+            rows
+        )
         for name in names:
             result = result.set_column(
                 result.schema.get_field_index(name), result.field(name), pool[name].take(target)

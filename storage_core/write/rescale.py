@@ -5,21 +5,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from storage_core import ambient
 from storage_core.compact.compaction import owes_changelog, pay_changelog
 from storage_core.errors import CommitConflict, CommitUnknown, InvalidInput, SnapshotExpired
 from storage_core.format.entries import numbered
 from storage_core.format.features import check_writable
 from storage_core.format.options import Options
-from storage_core.format.schema import INSERT, KIND_FIELD
 from storage_core.history.alter import Alteration, alter
 from storage_core.history.commit import Change, Commit, Origin, commit
 from storage_core.history.history import History
 from storage_core.history.view import View
 from storage_core.lsm.bucket import Bucket
-from storage_core.lsm.reader import constant
+from storage_core.lsm.reader import BucketReader
 from storage_core.read.scan import buckets_where, partition_filter, splits_of
 from storage_core.read.splits import SplitReader
 from storage_core.tasks import Runner
@@ -95,10 +92,9 @@ def _attempt(history: History, choose: Callable[[View], list[Bucket]], count: in
 
 def _rewrite(stager: Stager, buckets: Sequence[Bucket]) -> Staged:
     view = stager.view
-    reader = SplitReader(view, tuple(view.schema.by_name), None)
-    blocks = (
-        block for bucket in buckets for split in splits_of(view, bucket) for block in reader.stored(split)
-    )
     if view.schema.primary_key:
-        blocks = (b.append_column(KIND_FIELD.arrow, constant(INSERT, len(b), np.int8)) for b in blocks)
-    return replace(stager, stored=True)(blocks)
+        blocks = (block for bucket in buckets for block in BucketReader(view.files, bucket).records())
+    else:
+        reader = SplitReader(view, tuple(view.schema.by_name), None)
+        blocks = (block for b in buckets for split in splits_of(view, b) for block in reader.stored(split))
+    return replace(stager, stored=True)(block for block in blocks if block.num_rows)

@@ -8,6 +8,7 @@ from itertools import chain
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from storage_core.errors import LakehouseError, SnapshotExpired
 from storage_core.format.binary_row import EMPTY_ROW
@@ -17,18 +18,21 @@ from storage_core.format.entries import Entry, Place
 from storage_core.format.hashing import Hashes
 from storage_core.format.schema import KIND, SEQUENCE_FIELD
 from storage_core.history.view import View
-from storage_core.lsm.reader import constant
+from storage_core.lsm.bucket import Bucket
+from storage_core.lsm.reader import BucketReader, constant
 from storage_core.lsm.sorter import Sorter
 from storage_core.lsm.writer import RunWriter
-from storage_core.merge.engine import kinds_of
 from storage_core.merge.engines import engine_for
-from storage_core.merge.ordering import group_starts
+from storage_core.merge.retractions import write_runs
 from storage_core.read.predicate import Predicate
 from storage_core.read.scan import matching_partitions
 from storage_core.tasks import on_threads
 from storage_core.write.buckets import BucketRouter
 from storage_core.write.conform import POSITION
+from storage_core.write.defaults import UNNAMED, with_defaults_settled
 from storage_core.write.relocation import Relocator
+
+_OPEN_RUNS = 4  # of one bucket that may hold rows in memory
 
 
 @dataclass
@@ -36,6 +40,8 @@ class Staged:
     """Files awaiting a commit, the key hashes of each dynamic bucket, and each partition's input rows.
 
     Buckets were `guessed` if the snapshot that the write was planned on expired while the task ran.
+    If defaults were settled by that snapshot's rows, `input` keeps the records as they came, for another try.
+    There SEQUENCE is an index into `unnamed`.
     """
 
     task: int = 0
@@ -44,11 +50,13 @@ class Staged:
     hashes: dict[Place, Hashes] = field(default_factory=dict)
     rows: dict[bytes, int] = field(default_factory=dict)
     guessed: bool = False
+    input: list[Entry] = field(default_factory=list)
+    unnamed: list[str | None] = field(default_factory=list)
 
     def discard(self, files: DataFiles) -> None:
         """Delete the files. Whatever is left behind is an orphan, and harmless."""
         with suppress(LakehouseError):
-            for entry in (*self.data, *self.changelog):
+            for entry in (*self.data, *self.changelog, *self.input):
                 files.discard(entry.place, entry.file)
 
 
@@ -56,7 +64,8 @@ class Staged:
 class Stager:
     """Writes records against one version of a table. Picklable.
 
-    A task writes each key once, so all its records share one sequence number: `sequence` plus the task's.
+    A task's records share one sequence number, `sequence` plus the task's. If a key needs several runs,
+    the later ones take the numbers after it.
     A BLOB column holds bytes, the row numbers of its `streams`, or if the records were `stored`, descriptors.
     """
 
@@ -84,8 +93,14 @@ class Stager:
                     sorter = stack.enter_context(self._sorter(router, positioned))
                     for block in blocks:
                         sorter.add(block)
+                        if UNNAMED in block.column_names:
+                            staged.unnamed = list({*staged.unnamed, *block[UNNAMED].unique().to_pylist()})
                     groups = sorter.finish()
-                writes = [partial(self._write, place, rows, router, staged) for place, rows in groups.items()]
+                stored = self._stored(groups, staged)
+                writes = [
+                    partial(self._write, stored.get(place) or Bucket(*place, 0), rows, router, staged)
+                    for place, rows in groups.items()
+                ]
                 on_threads(writes) if tasks == 1 else [write() for write in writes]
         except BaseException:
             staged.discard(self.view.files)
@@ -131,30 +146,58 @@ class Stager:
             yield from map(relocate, by_key())
         staged.guessed |= relocate.guessed
 
+    def _stored(self, places: Iterable[Place], staged: Staged) -> dict[Place, Bucket]:
+        """The buckets whose rows decide which records take defaults."""
+        if any(staged.unnamed) and not self.overwrite:
+            try:
+                return self.view.buckets({partition for partition, _ in places})
+            except SnapshotExpired:
+                staged.guessed = True
+        return {}
+
+    def _settled(self, records: pa.Table, bucket: Bucket, staged: Staged) -> pa.Table:
+        try:
+            with self.view.guarded():
+                return with_defaults_settled(records, BucketReader(self.view.files, bucket))
+        except SnapshotExpired:
+            staged.guessed = True
+            return with_defaults_settled(records, BucketReader(self.view.files, bucket.only(())))
+
     def _write(
-        self, place: Place, rows: Callable[[], Iterator[pa.Table]], router: BucketRouter, staged: Staged
+        self, bucket: Bucket, rows: Callable[[], Iterator[pa.Table]], router: BucketRouter, staged: Staged
     ) -> None:
-        schema, files = self.view.schema, self.view.files
+        schema, files, place = self.view.schema, self.view.files, bucket.place
         logs = schema.options.changelog_producer == "input" and not self.overwrite
         engine = engine_for(schema) if schema.primary_key else None
-        with (
-            RunWriter(files, place, streams=self.streams) as data,
-            RunWriter(files, place, changelog=True) as changelog,
-        ):
+        names, sequence = [*schema.by_name, KIND], self.sequence + staged.task
+        with ExitStack() as stack:
+            runs = [stack.enter_context(RunWriter(files, place, streams=self.streams))]
+            changelog, given = (
+                stack.enter_context(RunWriter(files, place, changelog=True)) for _ in range(2)
+            )
             for block in rows():
                 if engine is None:
-                    data.write(block.select(list(schema.by_name)))
+                    runs[0].write(block.select(list(schema.by_name)))
                     continue
-                sequence = constant(self.sequence + staged.task, block.num_rows, np.int64)
-                records = block.select([*schema.by_name, KIND]).append_column(SEQUENCE_FIELD.arrow, sequence)
-                engine.check_kinds(kinds_of(records))
+                records = block.select(names)
+                if any(staged.unnamed):
+                    codes = pc.index_in(block[UNNAMED], value_set=pa.array(staged.unnamed, pa.string()))
+                    given.write(records.append_column(SEQUENCE_FIELD.arrow, codes.cast(pa.int64())))
+                    records = self._settled(block, bucket, staged).select(names)
                 if logs:
-                    changelog.write(records)
-                starts = group_starts([records[name] for name in schema.key])
-                if len(starts) < records.num_rows:
-                    records = engine.merge(records.combine_chunks(), np.arange(records.num_rows), starts)
-                engine.check_records(records)
-                data.write(records)
+                    changelog.write(sequenced(records, sequence))
+                for number, run in enumerate(write_runs(records, schema, engine)):
+                    if number == len(runs):
+                        runs.append(stack.enter_context(RunWriter(files, place)))
+                    runs[number].write(sequenced(run, sequence + number))
+                    if number >= _OPEN_RUNS:
+                        runs[number].end_file()
         total = router.totals.get(place[0], schema.options.bucket)
-        staged.data.extend([Entry(*place, total, file) for file in data.written])
+        staged.data.extend([Entry(*place, total, file) for run in runs for file in run.written])
         staged.changelog.extend([Entry(*place, total, file) for file in changelog.written])
+        staged.input.extend([Entry(*place, total, file) for file in given.written])
+
+
+def sequenced(records: pa.Table, sequence: int) -> pa.Table:
+    """Records with one sequence number."""
+    return records.append_column(SEQUENCE_FIELD.arrow, constant(sequence, records.num_rows, np.int64))

@@ -55,7 +55,12 @@ class Model:
             batch = [(kind, row | {"part": part}) for kind, row in batch]
         try:
             record = self._merged(batch, schema)
-            forms = [(*form, record) for form in (entry.forms if entry else [()])]
+            # A write merges its additions, but keeps apart the retractions that must reach older records.
+            retractions = sum(kind in RETRACTIONS for kind, _ in batch)
+            if retractions and len(batch) > 2 and self._minds_late_records:
+                return None
+            stored = batch if retractions else [record]
+            forms = [(*form, *stored) for form in (entry.forms if entry else [()])]
             merged = [self._merged(form, schema) for form in forms]
         except Refused:
             return None
@@ -65,6 +70,17 @@ class Model:
         compacted = {repr(result): (result,) for result in merged}.values()
         dropped = [()] if rows[0] is None else []
         return Entry(rows[0], (*forms, *compacted, *dropped), (rows[0] or record[1])["part"])
+
+    @property
+    def _minds_late_records(self):
+        options = self.definition.options
+        functions = {value for key, value in options.items() if key.endswith(".aggregate-function")}
+        engine, ordered = (
+            options.get("merge-engine"),
+            functions - {"sum", "max", "min", "bool_and", "bool_or"},
+        )
+        folds = engine in ("partial-update", "aggregation")
+        return (folds and "sequence.field" in options) or (engine == "partial-update" and ordered)
 
     def _merged(self, records, schema):
         options = self.definition.options

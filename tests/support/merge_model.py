@@ -1,4 +1,4 @@
-"""Paimon's merge rules on Python values, one record at a time. It shares no code with the product.
+"""The merge rules on Python values, one record at a time. It shares no code with the product.
 
 A record is `(kind, row)`, with the row a dictionary. Maps are lists of pairs, as Arrow gives them.
 """
@@ -194,6 +194,11 @@ def merge(records, schema: pa.Schema, fixed, options):
         return records[-1]
     if engine == "first-row":
         return records[0]
+    if options.get("aggregation.remove-record-on-delete") == "true":
+        removals = [at for at, (kind, _) in enumerate(records) if kind == "-D"]
+        records = records[max(removals, default=-1) + 1 :] or records[-1:]
+        if len(records) == 1:
+            return records[0]
     fields = [field for field in schema if field.name not in fixed]
     fold = _aggregate if engine == "aggregation" else _update
     alive, row = fold(records, fields, options)
@@ -214,11 +219,10 @@ def _aggregate(records, fields, options):
         functions[name].name = "last_value"
     held = dict.fromkeys(functions)
     for kind, row in records:
-        removed = kind == "-D" and options.get("aggregation.remove-record-on-delete") == "true"
         for name, function in functions.items():
             step = function.retract if kind in RETRACTIONS else function.add
-            held[name] = row[name] if removed else step(held[name], row[name])
-    return not removed, held
+            held[name] = step(held[name], row[name])
+    return True, held
 
 
 def _update(records, fields, options):
@@ -232,10 +236,13 @@ def _update(records, fields, options):
     removing = set(_listed(options.get("partial-update.remove-record-on-sequence-group")))
     removes = options.get("partial-update.remove-record-on-delete") == "true"
     ignores = options.get("ignore-delete") == "true"
-    held = dict(records[0][1]) if records[0][0] in RETRACTIONS else dict.fromkeys(functions)
-    inserted = False
+    versions = {
+        *(name for sequence, _ in groups for name in sequence),
+        *_listed(options.get("sequence.field")),
+    }
+    held, inserted = dict.fromkeys(functions), False
     for kind, row in records:
-        retracts, removed = kind in RETRACTIONS, False
+        retracts = kind in RETRACTIONS
         if retracts and ignores:
             continue
         if retracts and not (groups or removes):
@@ -246,12 +253,15 @@ def _update(records, fields, options):
             if any(row[name] is not None for name in sequence)
         ]
         if kind == "-D" and (removes or any(current and removing & set(s) for s, _, current in spoken)):
-            held, removed = dict(row), True
+            held, inserted = {name: row[name] if name in versions else None for name in functions}, False
+            functions = {field.name: _function(field, options) for field in fields}
             continue
+        if not (retracts or inserted):
+            held |= dict.fromkeys(versions - grouped)
         for sequence, columns, current in spoken:
             if current:
                 held |= {name: row[name] for name in sequence}
-            for name in columns:
+            for name in columns if inserted or not retracts else ():
                 if function := functions[name]:
                     step = function.retract if retracts else function.add if current else function.add_older
                     held[name] = step(held[name], row[name])
@@ -260,4 +270,4 @@ def _update(records, fields, options):
         if not retracts:
             inserted = True
             held |= {name: row[name] for name in functions if name not in grouped and row[name] is not None}
-    return inserted and not removed, held
+    return inserted, held

@@ -70,6 +70,20 @@ def test_every_kind_of_table_changes_as_duckdbs_does(sql, catalog, kind, seed):
     assert table.verify().ok
 
 
+def test_null_is_not_the_default(sql, catalog):
+    sql(
+        "CREATE TABLE db.t (id INT DEFAULT 9, d DATE DEFAULT '2024-01-02', x INT, PRIMARY KEY (id))"
+        " TBLPROPERTIES ('merge-engine' = 'partial-update')"
+    )
+    sql(
+        "INSERT INTO db.t (id, d) VALUES (1, '2024-01-05'), (2, NULL), (3, DEFAULT), (4, DEFAULT) AS v (a, b)"
+    )
+    sql("INSERT INTO db.t (id) VALUES (1), (2), (DEFAULT)")
+    sql("UPDATE db.t SET d = NULL, x = DEFAULT WHERE id = 4")
+    rows = catalog.table("db.t").read().to_pylist()
+    assert {row["id"]: row["d"] and row["d"].day for row in rows} == {1: 5, 2: None, 3: 2, 4: None, 9: 2}
+
+
 def test_inserts(sql, catalog, spark):
     sql("CREATE TABLE db.t (id INT, v STRING DEFAULT 'none', day DATE) PARTITIONED BY (day)")
     table = catalog.table("db.t")

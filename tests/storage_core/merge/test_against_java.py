@@ -1,4 +1,8 @@
-"""The same random commits, given to Java Paimon and to us, end in the same rows whoever reads them."""
+"""The same random commits, given to Java Paimon and to us, end in the same rows whoever reads them.
+
+Java's own result is wrong for a retraction that meets no row, or others of its key in one commit, and after a
+removal. It is given none of those.
+"""
 
 import random
 
@@ -35,14 +39,28 @@ def test_random_commits(define, seed, java, tmp_path):
     def rows(reader):
         return sorted(map(table.comparable, reader.read().to_pylist()))
 
+    def records(keys, kinds):
+        return merge_tables.to_arrow([(rng.choice(kinds), table.row(rng, key)) for key in keys], ours.schema)
+
+    additions = ["+I", "+U"]
+    unmet = "sequence.field" in options and define is merge_tables.partial_update  # it may sort first
+    removing = any("remove" in key for key in options)
+    kinds = additions if unmet else [kind for kind in table.kinds if kind != "-D" or not removing]
     for commits in (3, 2):
-        for _ in range(commits):
-            records = [(rng.choice(table.kinds), table.row(rng, rng.randrange(40))) for _ in range(50)]
+        batches = [records([*range(40), *rng.choices(range(40), k=30)], additions)]
+        batches += [records(rng.sample(range(40), 30), kinds) for _ in range(commits)]
+        for batch in batches:
             for writer in (ours, theirs):
-                writer.write(merge_tables.to_arrow(records, ours.schema))
+                writer.write(batch)
         want = rows(theirs)
         assert rows(ours) == want, table
         assert rows(catalog.table("d.theirs")) == want, table
         assert rows(java.table(tmp_path, "d.ours")) == want, table
         for writer in (ours, theirs):
             writer.compact(full=True)
+
+    ours.write(records(rng.choices(range(40), k=150), kinds))
+    assert rows(java.table(tmp_path, "d.ours")) == rows(ours), table
+    ours.write(records(rng.choices(range(40), k=150), table.kinds))
+    ours.compact(full=True)
+    assert rows(java.table(tmp_path, "d.ours")) == rows(ours), table

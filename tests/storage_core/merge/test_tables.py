@@ -44,21 +44,6 @@ def test_a_refused_retraction_commits_nothing(catalog, options):
     assert (table.latest_snapshot().id, values(table)) == (before.id, [(1, 2)])
 
 
-@pytest.mark.parametrize("way_out", ["widen", "rollback"])
-def test_an_overflow_across_writes_has_a_way_out(catalog, way_out):
-    table = create(catalog, SUM)
-    before = write(table, ("+I", 2**31 - 1, 1)).snapshot
-    write(table, ("+I", 1, 2))
-    with pytest.raises(InvalidInput, match="column 'a': the aggregate sum overflows INT"):
-        table.read()
-    assert table.read(columns=["b"])["b"].to_pylist() == [2]
-    if way_out == "widen":
-        table.alter(widen={"a": "BIGINT"})
-    else:
-        table.rollback(before.id)
-    assert values(table) == [(2**31, 2) if way_out == "widen" else (2**31 - 1, 1)]
-
-
 @pytest.mark.parametrize(
     ("options", "newer", "want"),
     [
@@ -78,18 +63,24 @@ def test_compacting_small_new_files_beside_a_large_old_one_keeps_the_rows(catalo
 
 
 @pytest.mark.parametrize(
-    ("options", "steps", "merged_late", "merged_early"),
+    ("options", "steps", "want"),
     [
-        ({"sequence.field": "b"}, [("-D", 0, 5), ("+I", 1, 4)], [], [(1, 4)]),
-        (SUM, [("-D", 3, None), ("+I", 5, None)], [(2, None)], [(5, None)]),
-        (REMOVING, [("-D", 3, 3), ("+I", None, 5)], [(3, 5)], [(None, 5)]),
+        ({"sequence.field": "b"}, [("-D", 0, 5), ("+I", 1, 4)], []),
+        (REMOVING | {"sequence.field": "b"}, [("-D", 0, 5), ("+I", 1, 4)], []),
+        (
+            SUM | {"sequence.field": "b", "aggregation.remove-record-on-delete": "true"},
+            [("-D", 0, 5), ("+I", 1, 4)],
+            [],
+        ),
+        (SUM, [("-D", 3, None), ("+I", 5, None)], [(2, None)]),
+        (REMOVING, [("-D", 3, 3), ("+I", None, 5)], [(None, 5)]),
     ],
 )
 @pytest.mark.parametrize("compact", [False, True])
-def test_results_that_depend_on_compaction(catalog, options, steps, merged_late, merged_early, compact):
+def test_a_compaction_after_a_retraction_changes_no_later_row(catalog, options, steps, want, compact):
     table = create(catalog, options)
     write(table, steps[0])
     if compact:
         table.compact(full=True)
     write(table, steps[1])
-    assert values(table) == (merged_early if compact else merged_late)
+    assert values(table) == want

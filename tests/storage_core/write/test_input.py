@@ -93,7 +93,7 @@ def test_pandas_and_polars_frames(table):
     ]
     with pytest.raises(InvalidInput, match="column n"):
         table.write(pd.DataFrame({"id": [1, 2], "n": [1, "two"]}))
-    with pytest.raises(InvalidInput, match="cannot write a list"):
+    with pytest.raises(InvalidInput, match="a list is not a frame of rows"):
         table.write([{"id": 1}])
 
 
@@ -114,10 +114,15 @@ def test_a_delete_needs_only_its_key(catalog):
         table.write(data(id=[3]))
 
 
-def test_defaults_replace_nulls_when_writing(catalog):
+def test_defaults_fill_absent_columns(catalog):
     table = catalog.create_table("d.t", "id INT, s STRING DEFAULT 'it''s', d DATE DEFAULT DATE '2024-01-02'")
-    table.write(data(id=[1, 2], s=["x", None]))
-    assert contents(table) == [(1, "x", dt.date(2024, 1, 2)), (2, "it's", dt.date(2024, 1, 2))]
+    table.write(data(id=[1, 3], s=["x", None]))
+    table.write(data(id=[2]))
+    assert contents(table) == [
+        (1, "x", dt.date(2024, 1, 2)),
+        (2, "it's", dt.date(2024, 1, 2)),
+        (3, None, dt.date(2024, 1, 2)),
+    ]
 
 
 def test_a_table_with_no_key_takes_no_deletes(catalog):
