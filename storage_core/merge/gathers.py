@@ -145,6 +145,10 @@ class MergeMapByTime(_Gather):
     def associative(self, *, retractions: bool, reordered: bool) -> bool:
         return False
 
+    def deleting(self, values: Column) -> Mask:
+        entries, owners = elements(contiguous(values))
+        return np.bincount(owners[~valid(entries.field(1))], minlength=len(values)) > 0
+
     def rules(self, items: pa.Array) -> tuple[Add, None]:
         codes = row_codes([items.field(0)]).tolist()
         (times,) = _fields(items.field(1), [self.time])

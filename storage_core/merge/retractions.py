@@ -50,7 +50,12 @@ def write_runs(records: pa.Table, schema: TableSchema, engine: Engine) -> list[p
         records = records.combine_chunks()
         merged = engine.merge(records, np.arange(records.num_rows), starts)
     engine.check_records(merged)
-    if not isinstance(engine, Folding) or not retracts(kinds).any() or engine.associative(retractions=True):
+    if not isinstance(engine, Folding) or engine.associative(retractions=True):
+        return [merged]
+    apart = np.zeros(len(kinds), np.bool_)
+    for name, aggregate in engine.aggregates.items():
+        apart |= aggregate.deleting(records[name])
+    if not (retracts(kinds).any() or apart.any()):
         return [merged]
     engine.check_records(records.filter(retracts(kinds)), replaced=True)
     keys = Steps.adding(np.arange(records.num_rows), starts)
@@ -61,7 +66,7 @@ def write_runs(records: pa.Table, schema: TableSchema, engine: Engine) -> list[p
         removal = keys.rows == keys.last(removal)[keys.keys]
     alone = keys.begins & _ends(keys)
     records = _as_kinds(records, np.where(retracts(kinds) & ~removal & ~alone, UPDATE_BEFORE, kinds))
-    if not len((stretches := _stretches(engine, keys, kinds, removal)).rows):
+    if not len((stretches := _stretches(engine, keys, kinds, removal, apart | removal)).rows):
         return []
     parts = [
         _retractions(records, schema, engine, stretches, removal),
@@ -76,10 +81,10 @@ def write_runs(records: pa.Table, schema: TableSchema, engine: Engine) -> list[p
     return [stored.slice(end - size, size) for end, size in zip(sizes.cumsum(), sizes, strict=True)]
 
 
-def _stretches(engine: Folding, keys: Steps, kinds: Kinds, removal: Mask) -> Steps:
+def _stretches(engine: Folding, keys: Steps, kinds: Kinds, removal: Mask, apart: Mask) -> Steps:
     """The records that count, in stretches that act as their retractions followed by their merged record."""
     retracting = retracts(kinds)
-    begins = keys.begins | removal | np.roll(removal, 1)
+    begins = keys.begins | apart | np.roll(apart, 1)
     if any(each.retracts_in_turn and not each.ignores_retractions for each in engine.aggregates.values()):
         begins |= retracting
     trailing = Steps.adding(keys.rows, np.flatnonzero(begins)).after(~retracting)

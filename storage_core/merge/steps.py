@@ -140,6 +140,10 @@ class Aggregate:
         """Whether retractions must keep their places among the additions, and cannot all come first."""
         return False
 
+    def deleting(self, values: Column) -> Mask:
+        """Which values delete from what is held, although they are added."""
+        return np.zeros(len(values), np.bool_)
+
     def check(self, values: Column, retracted: Mask) -> None:
         """Refuse values that a later fold could not take."""
         if not (self.can_retract or self.ignores_retractions) and retracted.any():

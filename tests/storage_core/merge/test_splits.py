@@ -11,8 +11,6 @@ from tests.support import merge_model, merge_tables
 from tests.support.seeds import seeds
 from tests.support.tables import contents, data
 
-# Those whose result is the same whether or not a write's additions are merged first.
-FUNCTIONS = [name for name in merge_tables.FUNCTIONS if name != "merge_map_with_keytime"]
 IN_ANY_ORDER = ["sum", "product", "max", "bool_or", "rbm32"]
 SETTINGS = [
     {},
@@ -33,7 +31,7 @@ def versioned(rng):
 
 DEFINITIONS = {
     "versioned": versioned,
-    "aggregation": lambda rng: merge_tables.aggregation(rng, FUNCTIONS),
+    "aggregation": merge_tables.aggregation,
     "partial-update": lambda rng: merge_tables.partial_update(rng, IN_ANY_ORDER),
 }
 
