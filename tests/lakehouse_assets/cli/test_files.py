@@ -233,6 +233,13 @@ def test_a_spreadsheets_day_numbers_are_remarked_on(save, load):
     assert "day numbers" in load()
 
 
+def test_only_a_row_that_does_not_name_a_column_takes_its_default(cli, save, catalog, rows):
+    catalog.create_table("ods.t", "v STRING DEFAULT 'new', n INT NOT NULL DEFAULT '7'")
+    assert cli("import", "ods.t", save("a.jsonl", '{"v":"a","n":1}\n{"n":2}\n{"v":null}\n{}\n')).code == 0
+    assert rows() == [("a", 1), ("new", 2), ("new", 7), (None, 7)]
+    assert "line 2: column 'n' is NOT NULL" in cli("import", "ods.t", save("a.csv", "v,n\na,\n")).err
+
+
 FORMULAS = [
     "=1+1",
     "+A1",

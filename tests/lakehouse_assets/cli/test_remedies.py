@@ -31,6 +31,7 @@ def attempt(cli, tmp_path, monkeypatch):
     [
         ({"a.csv": "a;b\n1,5;1"}, None, "--decimal", "--decimal ,", [1.5]),
         ({"a.csv": "a;b\n1.200;1"}, "a INT, b INT", "--thousands", "--decimal , --thousands .", [1200]),
+        ({"a.csv": "a;b\n1’500;1"}, None, "--thousands", '--encoding cp1252 --thousands "\'"', [1500]),
         ({"a.csv": "a,b\n-,1"}, "a INT, b INT", "--null", "--null -", [None]),
         ({"a.csv": "a\né"}, None, "--encoding", "--encoding cp1252", ["é"]),
         ({"a.csv": "a\n1\n$5"}, None, "--column a=TYPE", "--column a=STRING", ["1", "$5"]),
