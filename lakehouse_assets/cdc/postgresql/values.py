@@ -2,7 +2,6 @@
 
 import binascii
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
@@ -29,21 +28,19 @@ def table_of(columns: Iterable[tuple[Column, pa.Array]], reading: Reading) -> pa
 
     A value that its column cannot hold is null, and its text is in a further column.
     """
-    typed, beside = {}, {}
+    typed: dict[str, pa.Array] = {}
     for column, data in columns:
         kind = _held_as(column, reading.types.get(column.name))
         try:
             texts = data.cast(pa.string())
-            unpadded = column.native.endswith(UNPADDED)
-            values = typed[column.name] = _parsed(texts, kind, unpadded=unpadded)
+            values = _parsed(texts, kind, unpadded=column.native.endswith(UNPADDED))
         except (pa.ArrowInvalid, binascii.Error) as error:
             raise InvalidInput(
                 f"column {column.name!r} has a value that is no {kind} ({str(error)[:200]}). "
                 "Mend it in the source."
             ) from None
-        if values.null_count > texts.null_count:
-            beside[unfit.text_column(column.name)] = pc.if_else(values.is_null(), texts, None)
-    return pa.table(typed | beside)
+        typed |= unfit.with_text(column.name, values, texts)
+    return pa.table(typed)
 
 
 def _held_as(column: Column, held: Type | None) -> Type:
@@ -68,28 +65,14 @@ def _parsed(texts: pa.Array, kind: Type, *, unpadded: bool = False) -> pa.Array:
     if kind.kind == "ARRAY":
         return _arrays(texts, kind, unpadded=unpadded)
     if kind.kind == "DECIMAL":
-        return _decimals(texts, kind)
+        return unfit.decimals(texts, kind)
     try:
         return (pc.utf8_rtrim(texts, " ") if unpadded else texts).cast(kind.arrow)
     except pa.ArrowInvalid:
         if not pa.types.is_temporal(kind.arrow):
             raise
-    return _matching(texts, r"^\d{4}-[^B]*$").cast(kind.arrow)  # not infinite, past the year 9999, or BC
-
-
-def _matching(texts: pa.Array, pattern: str) -> pa.Array:
-    return pc.if_else(pc.match_substring_regex(texts, pattern), texts, None)
-
-
-def _decimals(texts: pa.Array, kind: Type) -> pa.Array:
-    if pc.max(pc.binary_length(texts)).as_py() + kind.scale <= 38:  # else Arrow may overflow unnoticed
-        with suppress(pa.ArrowInvalid):
-            return texts.cast(kind.arrow)
-    whole, fraction = kind.size - kind.scale, kind.scale
-    texts = _matching(texts, rf"^-?(0|\d{{0,{whole}}})(\.\d{{0,{fraction}}}0*)?$")
-    if (pc.max(pc.binary_length(texts)).as_py() or 0) > 38:
-        texts = pc.replace_substring_regex(texts, rf"(\.\d{{{max(fraction, 1)}}})0+$", r"\1")
-    return texts.cast(kind.arrow)
+    fits = pc.match_substring_regex(texts, r"^\d{4}-[^B]*$")  # not infinite, past the year 9999, or BC
+    return pc.if_else(fits, texts, None).cast(kind.arrow)
 
 
 def _arrays(texts: pa.Array, kind: Type, *, unpadded: bool) -> pa.Array:
