@@ -128,7 +128,10 @@ def expire(
     warehouse: Warehouse,
     only: Annotated[list[Step] | None, typer.Option(help="Delete only these. Repeatable.")] = None,
     retain_last: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Keep at least so many snapshots.")
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Keep the last N snapshots, and only those unless --older-than."
+        ),
     ] = None,
     older_than: Annotated[
         str | None, typer.Option(metavar="DURATION", help="Keep the snapshots that are younger, as in 7d.")

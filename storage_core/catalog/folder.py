@@ -100,6 +100,7 @@ class Folder:
     def locate(self, name: str) -> Layout:
         """Where an existing table lies."""
         if not self.has_table(name):
+            forget_table(self.layout(name).root)  # another process may have dropped it
             raise NotFound(f"there is no such table in {self.address}. {self._nearest(name)}")
         return self.layout(name)
 

@@ -184,8 +184,10 @@ class Copy:
         if budget is not None and budget < self._cost(self._plan()):
             return None
         layout = self.view.layout
-        _discard_dropped(layout.store)
         owner = f"{layout.path('schema', self.view.schema.id)} {self.view.schema.time_ms}"
+        if ambient.now_ms() - _swept_ms.get(owner, 0) > _SWEEP_MS:
+            _swept_ms[owner] = ambient.now_ms()
+            _discard_dropped(layout.store)
         with lookup_shelves().holding(self.shelf, owner, seconds=0 if budget else _WAIT_SECONDS) as shelf:
             if (stack := self._stored()) or shelf is None:
                 return stack
@@ -250,7 +252,7 @@ class Copy:
 
 
 def _discard_dropped(store: Store) -> None:
-    """Now and then, throw away the copies of a warehouse's tables that another machine or engine dropped."""
+    """Throw away the copies of a warehouse's tables that another machine or engine dropped."""
 
     @cache
     def is_gone(owner: str) -> bool:
@@ -264,9 +266,7 @@ def _discard_dropped(store: Store) -> None:
         except (LakehouseError, KeyError, ValueError):
             return False
 
-    if ambient.now_ms() - _swept_ms.get(store.root, 0) > _SWEEP_MS:
-        _swept_ms[store.root] = ambient.now_ms()
-        lookup_shelves().discard(is_gone)
+    lookup_shelves().discard(is_gone)
 
 
 @cache

@@ -71,7 +71,11 @@ class Remote:
     def locate(self, name: str) -> Layout:
         layout = replace(Folder(self.store).layout(name), committer=self)
         for _ in range(2):  # the table may be made anew between the two looks
-            served = self._client.call("GET", *self._table_path(name))["id"]
+            try:
+                served = self._client.call("GET", *self._table_path(name))["id"]
+            except NotFound:
+                self._forget(name)
+                raise
             with suppress(MissingFile):
                 if served == table_id(name, SchemaFiles(layout).get(0)):
                     return layout

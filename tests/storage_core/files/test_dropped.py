@@ -9,7 +9,6 @@ import pytest
 from lakehouse_assets import sql
 from storage_core import Catalog, NotFound, caches
 from storage_core.files.cache import BLOCKS, MAPPED, METADATA, lookup_shelves
-from storage_core.lookup import copies
 from tests.support.tables import data
 
 PLAIN = {"file.compression": "none"}
@@ -56,15 +55,14 @@ def test_lookup_copies_go_with_their_table_and_no_others(tmp_path, serve, way):
     assert len(MAPPED._items) == 1 + (way == "process")
 
 
-@pytest.mark.parametrize("noticed_by", ["its handle", "another table's lookup"])
-def test_a_drop_on_another_machine_is_noticed(catalog, noticed_by, monkeypatch):
+@pytest.mark.parametrize("noticed_by", ["its handle", "its name", "another table's lookup"])
+def test_a_drop_on_another_machine_is_noticed(catalog, noticed_by):
     table = cached(catalog, "d.t")
     shutil.rmtree(table.location)
-    if noticed_by == "its handle":
+    if noticed_by.startswith("its"):
         with pytest.raises(NotFound):
-            table.lookup(data(k=[1]))
+            table.read() if noticed_by == "its handle" else catalog.table("d.t")
     else:
-        monkeypatch.setattr(copies, "_SWEEP_MS", -1)
         cached(catalog, "d.u")
     assert not holders(lookup_shelves().folder, "d.t")
 

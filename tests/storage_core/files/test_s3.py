@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from storage_core import Catalog, Corrupt, InvalidInput, Unavailable, Unsupported, caches
+from storage_core import Catalog, Corrupt, InvalidInput, Unavailable, Unsupported, ambient, caches
 from storage_core.files import s3_upload
 from storage_core.files.s3_client import ATTEMPTS
 from storage_core.files.store import open_store
@@ -263,3 +263,17 @@ def test_a_password_in_an_endpoint_that_is_no_url_is_not_quoted():
     options = {"key": "some", "secret": "thing", "endpoint_url": "me:hunter22@127.0.0.1"}
     with pytest.raises(Unavailable, match=r"Invalid endpoint: me:\*\*\*@"):
         Catalog("s3://bucket", storage_options=options).tables()
+
+
+def test_a_fast_clock_is_overruled_and_a_lost_snapshot_found(lake, minio, monkeypatch):
+    table, real = lake.create_table("d.t", "id BIGINT"), ambient.now_ms
+    with monkeypatch.context() as patch:
+        patch.setattr(ambient, "now_ms", lambda: real() + 86_400_000)
+        lake.table("d.t").write(pa.table({"id": [1]}))
+    assert table.write(pa.table({"id": [2]})).snapshot.time.timestamp() * 1000 <= real()
+
+    lake.table("d.t").write(pa.table({"id": [3]}))
+    minio.fs.rm_file(f"{table.location}/snapshot/snapshot-3")
+    monkeypatch.setattr(ambient, "now_ms", lambda: real() + 60_000)
+    with pytest.raises(Corrupt, match="snapshot-3 is missing"):
+        table.write(pa.table({"id": [4]}))

@@ -240,3 +240,24 @@ def test_a_rival_loses_nothing(script, moment, rival):
     assert script.table().schema.field("k").type == pa.int64()
     assert ("x" in script.table().schema.names) == (rival == "alter")
     assert script.table().verify().ok
+
+
+def test_blobs_and_deleted_keys_come_through(catalog):
+    options = {"bucket": 4, "sequence.field": "v"}
+    table = catalog.create_table("d.t", "k INT, v INT, b BLOB", primary_key=["k"], options=options)
+    table.write(data(k=[-1, -2], v=[1, 1], b=[b"one", b"two"]))
+    table.write(data(k=[-2], v=[3], _row_kind=["-D"]))
+    widen_key(table, BIGINT)
+    table.expire_snapshots(retain_last=1)
+    table.write(data(k=[-2], v=[2]))
+    assert contents(table) == [(-1, 1, b"one")]
+
+
+def test_a_buffered_writer_goes_on_across_it(catalog, tmp_path):
+    table = catalog.create_table("d.u", "k INT, v INT", primary_key=["k"], options={"bucket": 4})
+    table.write(data(k=KEYS, v=KEYS))
+    with table.buffered_writer(log=tmp_path / "log") as writer:
+        writer.write(data(k=KEYS, v=[0] * len(KEYS)))
+        widen_key(table, BIGINT)
+        writer.write(data(k=[2**40], v=[0]))
+    assert contents(table) == [(k, 0) for k in (*KEYS, 2**40)]
