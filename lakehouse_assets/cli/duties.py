@@ -13,14 +13,14 @@ from lakehouse_assets.cli.progress import Meter, working
 from lakehouse_assets.cli.report import Record, report
 from storage_core.errors import LakehouseError
 
-_PATHS, _MOST_LISTED = "deleted_paths", 20
+_PATHS, _THROUGH, _MOST_LISTED = "deleted_paths", "expired_through_snapshot", 20
 
 
 @dataclass(frozen=True)
 class Duty:
     """`work` takes a table's name, whether this is a dry run, and a meter. Its record has a "status".
 
-    `details` are further fields. A printed table leaves out "deleted_paths"; a dry run lists them below it.
+    `details` are further fields. A dry run prints the snapshots and files that would go below its table.
     """
 
     doing: str
@@ -45,8 +45,16 @@ class Duty:
             report(fields, records, output, stream=stream)
             return
         records, again = tee(records)
-        report([field for field in fields if field != _PATHS], records, output, sparse=True, stream=stream)
+        report(
+            [field for field in fields if field not in (_PATHS, _THROUGH)],
+            records,
+            output,
+            sparse=True,
+            stream=stream,
+        )
         for record in (it for it in again if it["status"] == "due"):
+            if through := record.get(_THROUGH):
+                stream.write(f"would expire the snapshots of {record['table']} up to {through}\n")
             paths = cast("Sequence[str]", record.get(_PATHS, ()))
             stream.writelines(f"would delete {path}\n" for path in paths[:_MOST_LISTED])
             if len(paths) > _MOST_LISTED:

@@ -85,7 +85,7 @@ MUTATIONS = [Mutation(*row) for row in [
     ("fast-forward-check", "history/branches.py", "= restore(main, target, check,", "= restore(main, target,", "branches", "fast_forward"),
     ("fast-forward-options", "history/branches.py", "if settled and (", "if False and (", None, "fast_forward"),
     # Orphans
-    ("fence", "upkeep/orphans.py", "sweep_cutoff_ms=cutoff", "", "orphans"),
+    ("fence", "upkeep/orphans.py", "sweep_cutoff_ms=cutoff_ms", "", "orphans"),
     ("fence-on-branches", "upkeep/orphans.py", "(None, *branch_names(layout))", "(None,)", None, "on_a_branch"),
     ("second-look", "upkeep/orphans.py", "orphans = unreferenced(orphans)", "pass", "orphans", "listings"),
     ("writer-renames", "write/landing.py", "if self._origin.swept(carried)", "if False", "orphans"),
