@@ -2,13 +2,14 @@
 
 import copy
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
 
 import pyarrow as pa
 
+from lakehouse_assets.cdc import working_copies
 from lakehouse_assets.cdc.letter_case import field_of
 from lakehouse_assets.cdc.shaping.expressions import Expression
 from lakehouse_assets.cdc.unfit import owner_of
@@ -280,8 +281,26 @@ class Routes:
         """The declaration of a table, declared or discovered."""
         return self._specs.get(name, self.default)
 
-    def targets(self, origin: Origin) -> tuple[str, ...]:
-        """The tables' names. Messages that name no table belong to the only declared one."""
+    def targets(self, origin: Origin, every: Container[Origin] | None = None) -> tuple[str, ...]:
+        """The tables' names. `every` has all the source's tables, where those are known."""
+
+        def may_be_original(name: str) -> bool:
+            own = self._matching(other := (*origin[:2], name))
+            return every is None or other in every or not own or any(it in self._specs for it in own)
+
+        found = self._matching(origin)
+        if found and working_copies.is_copy(origin[2], may_be_original) and not self._asked_for(origin):
+            working_copies.report(qualified(origin))
+            return ()
+        return found
+
+    def _asked_for(self, origin: Origin) -> bool:
+        """Whether the user has spelled a source table's name out."""
+        given = (it.casefold().rpartition(".")[2] for it in (*self._patterns.values(), *self.rules.include))
+        return origin[2].casefold() in given or any(name in self._named for name in self._matching(origin))
+
+    def _matching(self, origin: Origin) -> tuple[str, ...]:
+        """Messages that name no table belong to the only declared one."""
         if not origin[2]:
             return self._sole
         found = [name for name, pattern in self._patterns.items() if _named_by(origin, pattern)]
@@ -311,10 +330,12 @@ class Routes:
                 "(--merge-shards), or keep them apart with the prefix '{schema}_'."
             )
 
-    def names(self, origins: Iterable[Origin]) -> dict[str, list[Origin]]:
+    def names(
+        self, origins: Iterable[Origin], every: Container[Origin] | None = None
+    ) -> dict[str, list[Origin]]:
         """The tables that take any of some source tables, and which."""
         found: dict[str, list[Origin]] = {}
         for origin in sorted(origins):
-            for name in self.targets(origin):
+            for name in self.targets(origin, every):
                 found.setdefault(name, []).append(origin)
         return found

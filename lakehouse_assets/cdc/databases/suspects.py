@@ -195,7 +195,8 @@ class Recount:
         cls, database: Database, tap: Tap, actions: Sequence[Action], suspects: pa.Table | None
     ) -> "Recount | None":
         """The rows with the suspects' values, and with those that they may have been given."""
-        layout, parts = tap.intake.layout(tap), defaultdict(list)
+        layout = tap.intake.layout(tap)
+        parts: dict[str, list[pa.Array]] = defaultdict(list)
         if suspects is None:
             raise MustReload(_NO_KEY)
         if not len(suspects):

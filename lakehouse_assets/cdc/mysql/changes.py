@@ -28,6 +28,7 @@ from lakehouse_assets.cdc.spec import Origin, qualified
 from storage_core.errors import LakehouseError, Unavailable, Unsupported
 
 _MAX_LAYOUTS = 50_000
+_STATUS_BYTES, _USED_DATABASES = {0: 4, 1: 8, 3: 4, 4: 6, 7: 2, 8: 2, 9: 8, 10: 4}, 12  # of a query event
 _NO_FOREIGN_KEY_CHECKS = 2  # among the flags of a row event
 _Layout = tuple[Origin, RowDecoder | str | LakehouseError] | None  # text is a reason to load the table again
 
@@ -122,18 +123,25 @@ class Changes:
             body = body[:13] + body[26:]
         end = 13 + int.from_bytes(body[11:13], "little")
         status, mode, collation = Cursor(body[13:end]), 0, 255
-        while status and (code := status.number(1)) in (0, 1, 3, 4, 6):  # the settings that come first
-            value = status.counted() if code == 6 else status.take({0: 4, 1: 8, 3: 4, 4: 6}[code])
-            if code == 1:
+        code, used = 0, list[bytes]()
+        while status and (code := status.number(1)) < _USED_DATABASES:  # the settings that come first
+            value = (
+                status.take(_STATUS_BYTES[code]) if code in _STATUS_BYTES else status.take(status.number(1))
+            )
+            if code == 11:  # a user and a host
+                status.take(status.number(1))
+            elif code == 1:
                 mode = int.from_bytes(value, "little")
             elif code == 4:
                 collation = int.from_bytes(value[:2], "little")
+        if code == _USED_DATABASES and (count := status.number(1)) < 254:  # or else they were too many
+            used = status.data[status.at :].split(b"\0")[:count]
         sql = query_text(body)
         try:
             (text,) = self._charsets.texts((sql,), collation)
         except Unsupported:  # binary literals need not be valid in the session's character set
             text = sql.decode("latin1")
-        return Statement(text, body[end : end + body[8]].decode(), mode)
+        return Statement(text, body[end : end + body[8]].decode(), mode, tuple(it.decode() for it in used))
 
 
 def _rows(

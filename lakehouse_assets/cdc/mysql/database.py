@@ -118,25 +118,22 @@ class MySQL(Database):
             yield connection
 
     def snapshot(self, table: SourceTable, reading: Reading) -> Generator[pa.Table, None, Position]:
-        """MySQL does not say at which position a snapshot is, except under a lock.
-
-        It is somewhere between the commits that were visible just before it and the log's end just after it.
-        If the log has nothing for this table in between, either will do. Otherwise we try again.
-        """
-        with Connection(self._settings) as connection:
+        with Connection(self._settings) as connection, closing(Control(self._settings)) as control:
             engine = connection.query(
                 "SELECT engine FROM information_schema.tables WHERE table_schema = %s AND table_name = %s",
                 table.origin[0],
                 table.origin[2],
             )
-            if engine and engine != [("InnoDB",)]:
-                raise Unsupported(
-                    f"{qualified(table.origin)} has no snapshots, not being InnoDB. Declare its primary_key."
-                )
-            opened = self._open_snapshot(connection, table)
-            with closing(Control(self._settings)) as control:
-                position = positions.witnessed(control, opened, positions.SEEN)
+            has_snapshots = engine in ([], [("InnoDB",)])
+            start = self._open_snapshot(connection, table) if has_snapshots else positions.current(connection)
+            position = positions.witnessed(control, start, positions.SEEN)
+            control.close()
             yield from select(connection, table, "TRUE", reading)
+            if not has_snapshots:
+                changes = Changes(control, [table], position)
+                with closing(changes.events()) as events:
+                    if _last_change(changes, events, connection, preflight.version(connection)):
+                        raise _too_busy(table)
             return position
 
     def snapshot_of(
@@ -152,6 +149,11 @@ class MySQL(Database):
     def _open_snapshot(
         self, connection: Connection, table: SourceTable, near: Position | None = None
     ) -> Position:
+        """MySQL does not say at which position a snapshot is, except under a lock.
+
+        It is somewhere between the commits that were visible just before it and the log's end just after it.
+        If the log has nothing for this table in between, either will do. Otherwise we try again.
+        """
         release, changed = preflight.version(connection), ""
         with _OPENING, closing(Control(self._settings)) as control:
             changes = Changes(control, [table], near or positions.current(connection))
@@ -159,17 +161,11 @@ class MySQL(Database):
                 for _ in range(_SNAPSHOT_TRIES):
                     position = positions.current(connection)
                     connection.query("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")
-                    file, offset = preflight.log_status(connection, release)[:2]
-                    while (len(changes.reached[0]), *changes.reached) < (len(file), file, offset % 2**32):
-                        if not isinstance(event := next(events), Boundary):
-                            changed = event.at
+                    changed = _last_change(changes, events, connection, release) or changed
                     if changed <= position:
                         return position
                     connection.query("ROLLBACK")
-        raise Unsupported(
-            f"{qualified(table.origin)} is written without a pause, so it cannot be loaded exactly. "
-            "Declare its primary_key, or sync at a quieter time."
-        )
+        raise _too_busy(table)
 
     def log(self, tables: Sequence[SourceTable], start: Position) -> Generator[Event, None, None]:
         self._changes = Changes(self._control, tables, start)
@@ -202,3 +198,21 @@ class MySQL(Database):
 
 def _held_as_digits(table: SourceTable) -> set[str]:
     return {it.name for it in table.columns if it.type == "STRING" and it.native.startswith("decimal")}
+
+
+def _last_change(
+    changes: Changes, events: Iterator[Event], connection: Connection, release: tuple[int, ...]
+) -> str:
+    """Read on to the log's present end, and say where the last change was, if there was one."""
+    (file, offset, *_), changed = preflight.log_status(connection, release), ""
+    while (len(changes.reached[0]), *changes.reached) < (len(file), file, offset % 2**32):
+        if not isinstance(event := next(events), Boundary):
+            changed = event.at
+    return changed
+
+
+def _too_busy(table: SourceTable) -> Unsupported:
+    return Unsupported(
+        f"{qualified(table.origin)} is written without a pause, so it cannot be loaded exactly. "
+        "Declare its primary_key, or sync at a quieter time."
+    )

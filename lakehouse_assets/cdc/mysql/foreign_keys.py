@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 
 import msgspec
 
@@ -107,7 +107,7 @@ class Ancestry:
             yield from self.stale(event.origin, event.at, "a change of its rows could not be read")
             return
         assert isinstance(event.decoder, RowDecoder)
-        changes = cache(lambda names: event.decoder.changes(event.items[0][1], names))
+        changes = cache(partial(event.decoder.changes, event.items[0][1]))
         for origin, keys in self.descendants[event.origin].items():
             for key in keys:
                 if key.on_delete if kind in binlog.DELETES else key.on_update and changes(key.referenced):

@@ -15,7 +15,7 @@ from lakehouse_assets.cdc.spec import Origin
 
 Effect = Altered | Stale | Truncated
 
-_AS_STATEMENT = "a session with binlog_format other than ROW changed it"
+_AS_STATEMENT = "a session with binlog_format other than ROW may have changed it"
 _NOT_COLUMNS = {
     "CHECK",
     "CONSTRAINT",
@@ -41,11 +41,12 @@ _MODIFIERS = {"LOW_PRIORITY", "HIGH_PRIORITY", "DELAYED", "IGNORE", "INTO", "TAB
 
 @dataclass(frozen=True)
 class Statement:
-    """A statement, with its session's default database and sql_mode."""
+    """A statement, its session's default database and sql_mode, and the databases it `used`, if known."""
 
     sql: str
     database: str
     mode: int
+    used: tuple[str, ...] = ()
 
 
 class _Rewritten(Exception):
@@ -115,14 +116,13 @@ class Definitions:
                 for first, *rest in clauses:
                     if first.word == "EXCHANGE":
                         yield from stale(rest[3:], "it was exchanged with a partition", only_first=True)
-            case ["INSERT" | "REPLACE", *_]:
-                yield from stale(parts[1:], _AS_STATEMENT, only_first=True)
-            case ["LOAD", *_] if "TABLE" in words:
-                yield from stale(parts[words.index("TABLE") :], _AS_STATEMENT, only_first=True)
-            case ["UPDATE" | "DELETE" | "WITH", *_]:
-                yield from stale([*parts, *(it for part in parts for it in part.inside)], _AS_STATEMENT)
-            case ["SELECT" | "DO", *_]:
-                yield from self.all_stale(at, "a stored function ran with binlog_format other than ROW")
+            case ["REPLACE", *_] if _has(words, "SELECT", "COUNT") or _has(words, "AS", "CRC"):
+                yield from stale(parts[1:], _AS_STATEMENT, only_first=True)  # as from pt-table-checksum
+            case ["INSERT" | "REPLACE" | "LOAD" | "UPDATE" | "DELETE" | "WITH" | "SELECT" | "DO", *_]:
+                # Through triggers, views and functions it can reach tables that it does not name.
+                used = {*map(self._fold, statement.used)}
+                reached = (it for key, it in self._origins.items() if key[0] in used or not used)
+                yield from self.stale(reached, at, _AS_STATEMENT)
 
     def _named(self, sequence: Sequence[Token], database: str) -> list[Origin | None]:
         """Each name taken as a table's."""

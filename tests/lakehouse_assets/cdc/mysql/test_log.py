@@ -11,6 +11,7 @@ from lakehouse_assets.cdc.mysql.connection import Connection
 from lakehouse_assets.cdc.mysql.gtids import Gtids
 from storage_core import LakehouseError
 from storage_core.errors import Corrupt, Unavailable
+from tests.support.mysql import Shop
 from tests.support.seeds import seeds
 from tests.support.source_logs import Watcher, opened
 
@@ -145,6 +146,27 @@ def test_a_session_that_logs_less_than_whole_rows_makes_the_table_stale(shop, se
     (event,) = watcher.events()
     assert isinstance(event, Stale)
     assert setting.split()[0] in event.reason
+
+
+@pytest.mark.parametrize(
+    ("statement", "stale"),
+    [
+        ("INSERT INTO {db}.triggering VALUES (2)", True),
+        ("UPDATE {db}.viewing SET v = 'b'", True),
+        ("INSERT INTO {db}.plain VALUES (2)", False),
+    ],
+)
+def test_a_statement_logged_as_text_makes_stale_what_it_reaches_indirectly(any_shop, statement, stale):
+    other = Shop(any_shop.server)
+    any_shop(f"{TABLE}; INSERT INTO t VALUES (1, 'a')")
+    other(
+        f"""CREATE TABLE plain (n INT); CREATE TABLE triggering (n INT);
+        CREATE VIEW viewing AS SELECT * FROM {any_shop.name}.t;
+        CREATE TRIGGER copy AFTER INSERT ON triggering FOR EACH ROW DELETE FROM {any_shop.name}.t"""
+    )
+    watcher = Watcher(any_shop.url)
+    other(f"SET binlog_format = STATEMENT; {statement.format(db=other.name)}")
+    assert [type(event) for event in watcher.events()] == [Stale] * stale
 
 
 def test_a_checksum_tool_that_only_reads_the_table_leaves_it_alone(shop):

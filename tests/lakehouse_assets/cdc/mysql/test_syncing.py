@@ -12,7 +12,7 @@ from pymysql import OperationalError
 from lakehouse_assets import cdc
 from lakehouse_assets.cdc import TableSpec
 from lakehouse_assets.cdc.databases import following
-from lakehouse_assets.cdc.mysql import definitions
+from lakehouse_assets.cdc.mysql import database, definitions
 from lakehouse_assets.cdc.mysql.columns import as_digits
 from storage_core import Table
 from storage_core.errors import InvalidInput
@@ -74,16 +74,33 @@ def test_a_wide_decimal_is_a_number_except_in_a_key_or_where_the_table_has_it_as
     assert rows(catalog) == [(str(10**50), Decimal("9.5"), 1), ("2", Decimal("10.5"), 1)]
 
 
-def test_a_table_with_no_key_keeps_its_repeated_rows(catalog, any_shop):
-    any_shop("CREATE TABLE t (n INT, v JSON); INSERT INTO t VALUES (1, '[1]'), (1, '[1]'), (2, NULL)")
+@pytest.mark.parametrize("engine", ["InnoDB", "MyISAM"])
+def test_a_table_with_no_key_keeps_its_repeated_rows(catalog, shop, engine):
+    shop(f"CREATE TABLE t (n INT, v JSON) ENGINE {engine}")
+    shop("INSERT INTO t VALUES (1, '[1]'), (1, '[1]'), (2, NULL)")
     for statements in (
         "DO 0",
         "INSERT INTO t SELECT * FROM t",
         "DELETE FROM t LIMIT 1; UPDATE t SET n = 2 LIMIT 2",
     ):
-        any_shop(statements)
-        assert sync(catalog, any_shop.url)["t"].warnings == ()
-        assert_mirrored(catalog, any_shop)
+        shop(statements)
+        assert sync(catalog, shop.url)["t"].warnings == ()
+        assert_mirrored(catalog, shop)
+
+
+def test_a_table_with_no_key_and_no_snapshots_is_not_loaded_while_it_is_written(catalog, shop, monkeypatch):
+    shop("CREATE TABLE t (n INT) ENGINE MyISAM")
+    select = database.select
+
+    def written(*arguments):
+        monkeypatch.undo()
+        shop("INSERT INTO t VALUES (1)")
+        return select(*arguments)
+
+    monkeypatch.setattr(database, "select", written)
+    assert "quieter time" in str(cdc.sync(catalog, shop.url, "ods", {"t": TableSpec()})["t"].error)
+    sync(catalog, shop.url)
+    assert_mirrored(catalog, shop)
 
 
 def test_a_key_is_widened_with_its_tags_kept(catalog, shop):
