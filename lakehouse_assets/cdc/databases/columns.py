@@ -121,13 +121,17 @@ def _let_in(old: str, new: str) -> Incompatible:
     )
 
 
-def carried_over(old: Feed | None, new: SourceTable, schema: TableSchema) -> dict[str, int]:
+def carried_over(mirror: Mirror, old: Feed, new: SourceTable) -> dict[str, int]:
     """The field ids that a reloaded table's columns keep: by name, or by the source's id if renamed."""
-    if old is None:
-        return {}
+    assert mirror.table is not None
+    ids = {field.id for field in definition(mirror.table).fields}
+    if new.documents:  # a field keeps its column, even if only another spelling of it is left
+        texts = mirror.reload.texts if mirror.reload else ()
+        own = {name: it for name, it in old.fields.items() if not mirror.shaping.computes(name)}
+        return {name: number for name, number in own.items() if number in ids and name not in texts}
     names = {column.name for column in new.columns}
     vanished = {column.id: column.name for column in old.table.columns if column.name not in names}
-    ids, kept = {field.id for field in schema.fields}, {}
+    kept = {}
     for column in new.columns:
         renamed = vanished.get(column.id, "") if column.id else ""
         for spelled in (str, unfit.text_column):

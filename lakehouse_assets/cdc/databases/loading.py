@@ -203,7 +203,7 @@ class Loader:
                 old if old.name in table.key and old.type != new.type else new for old, new in pairs
             )
             table = msgspec.structs.replace(table, columns=renewed) if asked else carried
-            fields = columns.carried_over(known, table, definition(mirror.table))
+            fields = columns.carried_over(mirror, known, table)
         fields = {name: number for name, number in fields.items() if not excludes(mirror.spec, name)}
         mirror.state.feeds.append(feed := Feed(table, fields, start))
         layout = columns.fit(mirror, feed, afresh=asked)

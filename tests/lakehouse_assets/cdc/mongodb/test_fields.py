@@ -85,6 +85,9 @@ def test_fields_that_differ_only_in_case_keep_their_own_columns(catalog, shop, u
     assert mirrored(catalog, f"{url}&chunk_rows=1&connections=1", reload=["t"], reloads=True) == expected
     shop.t.insert_one({"_id": 2, "Name": "b"})
     assert [row["Name__d138"] for row in mirrored(catalog, url, reloads=True)] == ["2", "1", "b"]
+    shop.t.drop()
+    shop.t.insert_one({"_id": 3, "NAME": "c"})
+    assert mirrored(catalog, url, reloads=True) == [{"_id": 3, "NAME__93b2": "c"}]
 
 
 def test_dots_in_the_names_of_collections_and_fields(catalog, shop, url):
