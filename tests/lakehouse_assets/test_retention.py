@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import lakehouse_assets as lh
-from lakehouse_assets import sql
+from lakehouse_assets import cdc, sql
 from storage_core import Progress, ambient
 from storage_core.history.carried import UNFINISHED
 from tests.support.cli import run
@@ -103,6 +103,13 @@ def test_the_first_automatic_tag_waits_for_the_first_load(catalog):
     table.write(data(n=[1]), progress=[Progress(UNFINISHED, "1", None)])
     assert table.maintain_tags().created == table.tags() == []
     table.write(data(n=[2]), progress=[Progress(UNFINISHED, None, "1")])
+    assert [contents(table, tag=tag.name) for tag in table.tags()] == [[(1,), (2,)]]
+
+
+def test_a_postgresql_tables_first_automatic_tag_has_its_rows(catalog, pg):
+    pg("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1), (2)")
+    pg.sync({"t": cdc.TableSpec(options=DAILY)})
+    table = catalog.table("ods.t")
     assert [contents(table, tag=tag.name) for tag in table.tags()] == [[(1,), (2,)]]
 
 
