@@ -61,7 +61,7 @@ class LakehouseScaffolder(dg.Scaffolder[LakehouseScaffoldParams]):
         attributes = {
             "lakehouse": {"warehouse": params.warehouse},
             "syncs": [{"name": "source", "source": params.source, "database": "ods", "tables": tables}],
-            "maintenance": [{"name": "upkeep", "keep_snapshots": "7d", "tags": {"every": "day", "keep": 30}}],
+            "maintenance": [{"name": "upkeep", "tags": {"every": "day", "keep": 30}}],
         }
         dg.scaffold_component(request, attributes)
 

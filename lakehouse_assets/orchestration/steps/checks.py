@@ -10,7 +10,7 @@ import dagster as dg
 from lakehouse_assets import fields
 from lakehouse_assets.cdc import Comparison
 from lakehouse_assets.cdc.results import DIFFERENCE
-from lakehouse_assets.upkeep.crowding import Crowding, crowding
+from lakehouse_assets.upkeep.crowding import crowding
 from lakehouse_assets.upkeep.policy import COMPACT_AT
 from storage_core import Table
 
@@ -96,9 +96,9 @@ def schema_drift(drift: Sequence[str], **metadata: Any) -> dg.AssetCheckResult:
     return _result("schema_drift", problem, "The columns are as they were.", changes=len(drift), **metadata)
 
 
-def small_files(table: Table | Crowding | None) -> dg.AssetCheckResult:
+def small_files(table: Table | None) -> dg.AssetCheckResult:
     """By the table's own options. A bucket that has reached `compact_at` is routine work for the sensor."""
-    found = table if isinstance(table, Crowding) else crowding(table, {COMPACT_AT: None})
+    found = crowding(table, {COMPACT_AT: None})
     problem = f"{found.files_due} of {found.files} files are due for compaction. See `lh.maintenance`."
     fine = "No bucket is overdue for compaction."
     return _result(

@@ -1,5 +1,6 @@
 """The step of an `@lh.table`: read the inputs, call the function, check the result, commit it."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import dagster as dg
 from lakehouse_assets.orchestration.assets import specs
 from lakehouse_assets.orchestration.automation import duty
 from lakehouse_assets.orchestration.automation.duty import DUTY_TAG
+from lakehouse_assets.orchestration.automation.repair import Repair
 from lakehouse_assets.orchestration.declarations import In
 from lakehouse_assets.orchestration.partitions import time_dimension
 from lakehouse_assets.orchestration.steps import checks, expiry, frames, publish, report, staleness
@@ -176,13 +178,7 @@ class _Step:
             return done
         for name in table.sources:
             reads.pin(name)
-        if launched_after := self.context.run.tags.get(expiry.EXPIRY_TAG):
-            sources = {name: (reads.catalog.table(name), seen) for name, seen in reads.seen.items()}
-            if expiry.last_expiries(sources) != launched_after:
-                raise CommitConflict(
-                    f"{target.table}: an input has expired rows since this run was asked for, so nothing "
-                    "was committed. The sensor will ask again for the partitions that have lost none."
-                )
+        self._check_nothing_expired()
         # A sensor launches a whole chain of tables before it can know that the first will change.
         written, by_sensor = reads.ledger(target).by_key(), DUTY_TAG in self.context.run.tags
         if (
@@ -221,6 +217,32 @@ class _Step:
                 attempt=attempt,
                 first=first,
             )
+
+    def _check_nothing_expired(self) -> None:
+        """A result may be all that is left of rows that its input has expired."""
+        table, context, tags = self.table, self.context, self.context.run.tags
+        target = table.target
+        sources = {name: (self.reads.catalog.table(name), seen) for name, seen in self.reads.seen.items()}
+        if expiry.EXPIRY_TAG in tags:  # The sensor has looked, and knows more than one step can find out.
+            if expiry.last_expiries(sources) != tags[expiry.EXPIRY_TAG]:
+                raise CommitConflict(
+                    f"{target.table}: an input has expired rows since this run was asked for, so nothing "
+                    "was committed. The sensor will ask again for the partitions that have lost none."
+                )
+        elif target.mode == "overwrite" and target.partitions_def and expiry.REPLACE_TAG not in tags:
+            repair = Repair(table, self.reads.ledger(target), context.instance, duty.now(), math.inf)
+            graph = context.job_def.asset_layer.asset_graph
+            for name, windows in staleness.windows_of(
+                table, context.asset_key, graph, context.instance
+            ).items():
+                if any(windows):
+                    repair.note_expiries(*sources[name], list(filter(None, windows)), None)
+            if lost := [key for key in self.keys if repair.has_lost_rows(key, touched=True)]:
+                raise InvalidInput(
+                    f"{target.table}: rows that {publish.span(lost)} came from may have expired since, so a "
+                    "rerun could lose them from the result too. Nothing was committed. Leave that out of the "
+                    f"run, or to replace it anyway give the run the tag {expiry.REPLACE_TAG}."
+                )
 
     def _compute(self) -> Any:
         table, context = self.table, self.context

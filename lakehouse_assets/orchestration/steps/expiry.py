@@ -12,6 +12,8 @@ from storage_core.history.carried import VERSION, carried_at, changed_data, data
 
 # On a sensor's run: the inputs' last expiries when it was launched.
 EXPIRY_TAG = "lakehouse/expiries"
+# On a user's run: overwrite partitions although rows that they were built from have expired.
+REPLACE_TAG = "lakehouse/replace_expired"
 
 _LOOK_BACK = 200  # snapshots. Of earlier expiries only the cut-off is taken.
 

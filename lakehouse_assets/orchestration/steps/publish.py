@@ -106,7 +106,7 @@ def publish(
         staged = stage(result, table, plan) if spark else [plan.run([result])]
     except InvalidInput as error:
         if where:
-            error.add_note(f"This run writes {_span(keys)}, which is: {where[:500]}")
+            error.add_note(f"This run writes {span(keys)}, which is: {where[:500]}")
         raise
     try:
         rows = _rows_by_key(target, plan, staged, keys)
@@ -129,7 +129,7 @@ def publish(
     return Published(table, commit, "spark" if spark else "threads", rows, drift)
 
 
-def _span(keys: Sequence[str]) -> str:
+def span(keys: Sequence[str]) -> str:
     return f"partition {keys[0]}" if len(keys) == 1 else f"partitions {keys[0]} to {keys[-1]}"
 
 
@@ -146,7 +146,7 @@ def _rows_by_key(
             p for at, p in enumerate(counts) if not target.layout.count(partitions.slice(at, 1), keys)
         )
         raise InvalidInput(
-            f"{target.table}: this run writes {_span(keys)}, but {outside} rows lie outside, the first in "
+            f"{target.table}: this run writes {span(keys)}, but {outside} rows lie outside, the first in "
             f"{describe(first, plan.schema)}. Nothing was committed. Filter them out, or give the "
             "input a `window`."
         )

@@ -98,7 +98,7 @@ def _needs_compaction(scope: Scope, tick: Tick[Looked], table: Table) -> bool:
     )
     tick.state[table.name] = (mark, stale or found.files_due > 0)
     if (found.files_due or was_due) and table.name in scope.checked:
-        tick.check(scope.keys[table.name], checks.small_files(found))
+        tick.check(scope.keys[table.name], checks.small_files(table))
     return stale or found.files_due > 0
 
 

@@ -10,9 +10,9 @@ from lakehouse_assets import fields
 from lakehouse_assets.orchestration.resource import RESOURCE_KEY, Lakehouse
 from lakehouse_assets.orchestration.steps import checks, report
 from lakehouse_assets.orchestration.steps.pulse import pulse
+from lakehouse_assets.orchestration.steps.redaction import redacted, redacting
 from lakehouse_assets.orchestration.upkeep.policy import Scope
 from lakehouse_assets.upkeep import chores
-from lakehouse_assets.upkeep.crowding import crowding
 from storage_core import LakehouseError, Table
 
 _MOST_LISTED = 100
@@ -71,7 +71,7 @@ def _each_table(
                 table = catalog.table(name)
                 outcome = dict(vars(chore(scope, lakehouse, table, config)))
         except LakehouseError as error:  # The other tables still get their turn.
-            context.log.error("%s", error)
+            context.log.error("%s", redacted(lakehouse, str(error)))
             errors.append(error)
             continue
         if (paths := outcome.pop("deleted_paths", ())) and config.dry_run:
@@ -85,8 +85,9 @@ def _each_table(
         if not config.dry_run and name in scope.keys:
             yield dg.AssetObservation(scope.keys[name], description=summary, metadata=done)
         if not config.dry_run and chore is compact and name in scope.checked:
-            yield report.evaluation(scope.keys[name], checks.small_files(crowding(table)))
-    report.raise_all(errors)
+            yield report.evaluation(scope.keys[name], checks.small_files(table))
+    with redacting(lakehouse):
+        report.raise_all(errors)
     context.log.info(
         "Looked at %s; %d needed something.",
         fields.some(len(names), "table"),

@@ -93,7 +93,7 @@ def test_a_table_that_is_not_rerun_names_what_it_lacks_even_after_a_wipe(project
         project.wipe()
 
 
-@pytest.mark.parametrize("options", [PARTITIONS], ids=["partitions"])
+@pytest.mark.parametrize("options", [PARTITIONS, ROWS], ids=["partitions", "rows"])
 @pytest.mark.parametrize("limit", [None, "30d"])
 def test_expiry_is_no_change_and_a_late_row_does_not_replace_what_expired(project, options, limit):
     source = create(project, **options)
@@ -112,6 +112,20 @@ def test_expiry_is_no_change_and_a_late_row_does_not_replace_what_expired(projec
     assert partitions_of(project.settle(SENSOR)) == [DAYS[2]]
     assert project.rows("dwd.t", "id") == [(0,), (1,), (2,), (3,), (4,), (9,)]
     assert named(project, "late_changes") == [0]
+
+
+def test_a_backfill_replaces_a_result_whose_input_has_expired_only_if_told_to(project):
+    source = create(project, **PARTITIONS)
+    backfilled(project, copy_of())
+    source.expire_partitions()
+
+    message = project.failure("dwd.t", partition=(DAYS[0], DAYS[4]))
+
+    assert f"partitions {DAYS[0]} to {DAYS[1]} came from may have expired" in message
+    project.materialize("dwd.t", partition=(DAYS[2], DAYS[4]))
+    assert values(project) == [0] * 5
+    project.materialize("dwd.t", partition=DAYS[0], tags={"lakehouse/replace_expired": "true"})
+    assert values(project) == [0] * 4
 
 
 def test_a_run_that_an_expiry_has_overtaken_commits_nothing(project, later):

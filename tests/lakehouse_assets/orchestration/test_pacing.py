@@ -146,6 +146,19 @@ def test_a_heartbeat_describes_the_table_as_it_is(project, feed, later):
         assert project.version("ods.t") == feed.table().data_version()
 
 
+def test_a_bucket_that_has_only_reached_compact_at_is_healthy(project, feed):
+    project.define(shop(feed.folder), lh.maintenance("upkeep", compact_at=2))
+    feed.add(insert(0))
+    project.settle()
+    project.run("upkeep_compact")
+    feed.add(insert(0))
+
+    project.settle(INGEST)
+
+    assert project.tick("upkeep_compact_sensor").run_requests
+    assert project.check("ods.t", "small_files").passed
+
+
 def test_a_misspelt_input_gets_a_suggestion(project):
     project.create("ods.orders", "id INT")
 

@@ -107,13 +107,15 @@ def test_tables_that_appear_in_messages_are_picked_up_and_then_nothing_runs(proj
 
 def test_maintenance_covers_what_a_sync_adds_and_nothing_else_in_its_database(project, feed):
     rules = lh.Discover(like=lh.Table(primary_key="id"))
-    project.define(shop(feed.folder, discover=rules, rejects="bad"), lh.maintenance("upkeep"))
+    project.define(
+        shop(feed.folder, discover=rules, rejects="bad"), lh.maintenance("upkeep", keep_snapshots="3d")
+    )
     project.create("ods.foreign", "id INT", {"id": [1]})
     feed.add(insert(1), "not a message")
     project.settle(SENSOR)
     project.run("upkeep_expire")
     tables = map(project.catalog.table, project.catalog.tables("ods"))
-    assert [it.name for it in tables if "snapshot.time-retained" in it.options] == ["ods.bad", "ods.t"]
+    assert [it.name for it in tables if it.options["snapshot.time-retained"] == "3d"] == ["ods.bad", "ods.t"]
 
 
 def test_rejected_rows_fail_their_check_until_they_are_deleted(project, feed):
