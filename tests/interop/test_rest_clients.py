@@ -13,6 +13,7 @@ import pytest
 from pypaimon_rust.datafusion import PaimonCatalog
 
 from storage_core import Catalog, Progress
+from storage_core.format.materialized import PROGRESS, QUERY_OPTION
 from tests.support import pages, rust
 from tests.support.java import JavaError
 from tests.support.rest import TOKEN
@@ -36,6 +37,18 @@ def pypaimon():
             return json.loads(line)
 
         yield run
+
+
+def test_a_client_cannot_write_into_a_materialized_table(pypaimon, server, catalog):
+    options = {QUERY_OPTION: "SELECT 1 AS id", "bucket": "1", "commit.max-retries": "0"}
+    table = catalog.create_table("dws.m", "id BIGINT", primary_key="id", options=options)
+    script = "result = refusal(lambda: write(CatalogFactory.create(options).get_table('dws.m'), [{'id': 2}]))"
+    assert "commit" in pypaimon(script, options=server.paimon_options).lower()
+    assert table.count() == 0
+    refreshed = [Progress(PROGRESS, "refreshed", None)]
+    server.catalog().table("dws.m").write(data(id=[1]), progress=refreshed)
+    server.catalog().table("dws.m").rescale(2)
+    assert table.count() == 1
 
 
 def test_pypaimon_lists_creates_writes_and_reads(pypaimon, server, catalog):

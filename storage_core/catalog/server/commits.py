@@ -11,8 +11,9 @@ from storage_core.catalog.server.calls import Answer, Call, Message
 from storage_core.catalog.server.confinement import check_confined
 from storage_core.catalog.server.replies import concerning
 from storage_core.errors import CommitUnknown, Corrupt, InvalidInput, NotFound, SnapshotExpired, Unsupported
+from storage_core.format.materialized import check_write
 from storage_core.format.snapshot import Snapshot, document, properties
-from storage_core.history.carried import VERSION, Carried, carried_at, data_version
+from storage_core.history.carried import VERSION, Carried, carried_at, changed_data, data_version
 from storage_core.history.consumers import PROGRESS_CONSUMER, write_consumer
 from storage_core.history.floor import floor_above, mark
 from storage_core.history.history import History
@@ -113,6 +114,8 @@ def _land(history: History, base: View, snapshot: Snapshot) -> bool:
             _check_carried(base, snapshot)
         else:
             snapshot, moves_hold = _adopted(base, snapshot)
+            if changed_data(snapshot):  # our own clients have checked this
+                check_write(base.schema)
         check_confined(base, snapshot)
     except (Corrupt, SnapshotExpired) as error:
         if (latest := history.snapshots.relist()) != base.snapshot:  # its files went with a lost race
