@@ -11,7 +11,7 @@ from datetime import timedelta
 from functools import partial
 
 from storage_core import ambient
-from storage_core.errors import CommitConflict, CommitUnknown, LakehouseError, Unsupported
+from storage_core.errors import CommitConflict, CommitUnknown, LakehouseError
 from storage_core.format.blob.files import REFERENCES_SUFFIX
 from storage_core.format.entries import DELETION_VECTORS, Entry, IndexFile
 from storage_core.history.carried import carried_at
@@ -29,16 +29,12 @@ _ATTEMPTS = 4
 Rewrite = Callable[[View], AbstractContextManager[Change]]
 
 
-def _refused(_: View) -> AbstractContextManager[Change]:
-    raise Unsupported("that version is from before the key was widened. Use Table.rollback.")
-
-
 def restore(
     history: History,
     target: View,
     check: Callable[[View], None] | None = None,
     *,
-    rewrite: Rewrite = _refused,
+    rewrite: Rewrite,
 ) -> Commit:
     """Commit the target's files, progress and watermark. `check` may refuse each base.
 

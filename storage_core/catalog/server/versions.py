@@ -2,7 +2,6 @@
 
 import re
 from datetime import timedelta
-from functools import partial
 
 from storage_core.catalog.server.calls import Answer, Call, Message
 from storage_core.catalog.server.replies import concerning
@@ -14,7 +13,6 @@ from storage_core.format.snapshot import Snapshot, document, to_millis
 from storage_core.history import branches, tags
 from storage_core.history.consumers import read_consumer, user_consumer
 from storage_core.history.history import History
-from storage_core.history.restore import restore
 from storage_core.history.view import View
 from storage_core.table.table import Table
 
@@ -93,7 +91,7 @@ def rollback(call: Call) -> Answer:
         if expected == target.id + 1 and view.snapshot and view.snapshot.kind == "COMPACT":
             raise Unsupported("a compaction cannot be taken back. Read the table again and redo the work.")
 
-    Table(history)._settled(partial(restore, history, target, check))
+    Table(history)._rollback(target, check)
     return {}
 
 
