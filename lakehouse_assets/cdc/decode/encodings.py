@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.decode import numbers
 from lakehouse_assets.cdc.decode import tokens as tk
 from lakehouse_assets.cdc.decode.columns import Column
 from lakehouse_assets.cdc.decode.connect import SCALED, Shape
@@ -69,11 +68,11 @@ def check_new(name: str, tokens: pa.Array) -> None:
                 "give its scale. Declare the column as the source's own DECIMAL(p, s) and give the source "
                 f"option decimals=base64, or declare it as BYTES or STRING. {_OR_SCHEMAS}",
             )
-    if not words or _PLAIN.intersection(words) or not numbers.fits(tokens, numbers.BIGINT):
-        return
-    counts = tokens.drop_null().cast(pa.int64()).to_numpy()
-    ends = {words[0], words[-1]} - {"on", "at", "day"} | {words[-1]}
+    ends = {*words[:1]} - {"on", "at", "day"} | {*words[-1:]}
     units = ({"DATE": 1.0} if ends & _DAYS else {}) | (_UNITS if ends & _INSTANTS else {})
+    if not units or _PLAIN.intersection(words) or tk.kinds(tokens)[row] != tk.NUMBER:
+        return
+    counts = tk.only(tokens, tk.kinds(tokens) == tk.NUMBER).drop_null().cast(pa.float64()).to_numpy()
     for kind, per_day in units.items():
         days = counts[counts != 0] / per_day  # 0 is also what a delete's old row is filled with
         likely = (
@@ -81,7 +80,7 @@ def check_new(name: str, tokens: pa.Array) -> None:
             & (days >= _YEARS_1900_TO_2100[0])
             & (days <= _YEARS_1900_TO_2100[1])
         )
-        if likely.any() and likely.mean() >= 0.5:
+        if likely.any() and likely.mean() >= 0.5 and not tk.may_hold(tokens, [b"."]):
             raise tk.BadTable(
                 row,
                 f"{tk.shown(tokens, row)} looks like a count since 1970, and the message has no schema to "

@@ -26,6 +26,7 @@ class Source(msgspec.Struct, gc=False):
     server_id: Long | str | None = None
     row: Long | None = None
     gtid: str | None = None
+    foreign: bool = False  # not Debezium's, so a GTID of another server may hide a loss
     name: str | None = None  # the connector's name for its server
     snapshot: str | bool | None = None
     lsn: Long | str | None = None  # PostgreSQL

@@ -113,6 +113,7 @@ def _rescaled(text: str, scale: int) -> Decimal:
 def fits(tokens: pa.Array, to: Type) -> bool:
     """Whether every token is spelled as an integer of this type."""
     try:
+        tokens[:16].cast(to.arrow)  # a cast that fails takes long, so a few go first
         tokens.cast(to.arrow)
     except pa.ArrowInvalid:
         return False

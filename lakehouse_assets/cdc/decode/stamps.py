@@ -2,12 +2,17 @@
 
 import re
 import zlib
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
-from typing import NamedTuple, Self
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lakehouse_assets.cdc import order
 from lakehouse_assets.cdc.decode.messages import NO_SOURCE, Message, Source
@@ -22,11 +27,10 @@ GTIDS = "the GTIDs"
 
 _SNAPSHOTS = dict.fromkeys((True, "true", "last", "last_in_data_collection"), SNAPSHOT)
 _SNAPSHOTS |= dict.fromkeys(("first", "first_in_data_collection"), FIRST_OF_SNAPSHOT)
-_SEQUENCE = re.compile(r'\[\s*"?(\d{1,18})\b')
+_SEQUENCE = r'^\[\s*"?(?P<n>\d{1,18})\b'
 _MARIADB = re.compile(r"(\d+)-\d+-(\d{1,18})")
 _INTERVAL = re.compile(r":(\d{1,15})(?:-(\d{1,15}))?(?=[:,\s]|$)")
 _SQL_SERVER = re.compile(r"([0-7][0-9a-f]{7}):([0-9a-f]{8}):([0-9a-f]{4})")
-_NOWHERE = ("", 0, 0, 0, NAMELESS)
 
 
 class Stamps(NamedTuple):
@@ -68,40 +72,66 @@ class Log(NamedTuple):
 
 def stamps_of(messages: Sequence[Message]) -> tuple[Stamps, dict[int, Log]]:
     """The stamps of some changes, and what their logs' numbers mean."""
-    found: list[int] = []
-    numbers: dict[tuple[str | None, str], int] = {}
-    for message in messages:
-        source, kind = message.source or NO_SOURCE, CHANGE
-        name, position, step, scope, row = _place(source)
-        if message.op == "r" or source.snapshot in _SNAPSHOTS:  # old connectors send those as inserts
-            kind, position = _SNAPSHOTS.get(source.snapshot or "", READ), max(position, step)
-            if source.snapshot == "incremental":  # the connector has put these in order
-                name, position, step, scope, row = _NOWHERE
-        elif message.transaction and message.transaction.total_order and position:
-            row = message.transaction.total_order
-        if (log := numbers.get((source.name, name))) is None:
-            log = numbers[source.name, name] = Log(source.name or "", name).number
-        found += position, source.ts_ms or 0, log, step, scope, row, message.ts_ms or 0, kind
-    logs = {number: Log(server or "", name) for (server, name), number in numbers.items()}
-    return Stamps(*np.array(found, np.int64).reshape(-1, len(COLUMNS)).T), logs
+    sources = [message.source or NO_SOURCE for message in messages]
+    block, logs = np.zeros((len(COLUMNS), len(messages)), np.int64), dict[int, Log]()
+    found = Stamps(*block)
+    found.time[:], found.sent[:] = _ints(sources, "ts_ms"), _ints(messages, "ts_ms")
+    ops = list(map(attrgetter("op"), messages))
+    if "r" in ops:
+        found.kind[:] = (np.array(ops) == "r") * READ
+    groups, start = defaultdict[tuple[Any, ...], list[int]](list), 0
+    for alike, run in groupby(sources, attrgetter("name", "snapshot", "file", "server_id")):
+        groups[alike] += range(start, start := start + len(list(run)))
+    for (server, snapshot, *_), rows in groups.items():
+        own, part = (sources, block) if len(groups) == 1 else ([sources[at] for at in rows], block[:, rows])
+        stamps = Stamps(*part)
+        stamps.row[:] = NAMELESS
+        # The connector has put the rows of an incremental snapshot in order.
+        names = [""] if snapshot == "incremental" else _place(own, stamps)
+        numbers = {name: Log(server or "", name).number for name in set(names)}
+        logs |= {number: Log(server or "", name) for name, number in numbers.items()}
+        stamps.log[:] = list(map(numbers.get, names if len(numbers) > 1 else names[:1]))
+        if snapshot in _SNAPSHOTS:  # old connectors send a snapshot's rows as inserts
+            stamps.kind[:] = _SNAPSHOTS[snapshot]
+        if part is not block:
+            block[:, rows] = part
+    np.maximum(found.position, found.step * (found.kind != CHANGE), out=found.position)
+    if any(transactions := list(map(attrgetter("transaction"), messages))):
+        counted = np.array([(it and it.total_order) or 0 for it in transactions], np.int64)
+        np.copyto(found.row, counted, where=counted > 0)
+    return found, logs
 
 
-def _place(source: Source) -> tuple[str, int, int, int, int]:
-    """The name of a change's log, and its position, step, scope and row."""
-    pos, lsn = source.pos, source.lsn
-    if source.file or source.gtid:
-        first = _binlog_start(source.file or "")
-        at = first | pos if first >= 0 and type(pos) is int and 0 < pos < 2**36 else 0
-        row = NAMELESS if not at else SHARED if source.row is None else source.row
+def _place(sources: Sequence[Source], stamps: Stamps) -> Sequence[str]:
+    """Fill in the positions, steps, scopes and rows of one file's changes. Name their log, or each one's."""
+    first, gtids = sources[0], list(map(attrgetter("gtid"), sources))
+    if first.file or any(gtids):
+        pos, start = _ints(sources, "pos"), _binlog_start(first.file or "")
+        stamps.position[:] = stamps.step[:] = (start | pos) * ((start >= 0) & (pos > 0) & (pos < 2**36))
+        np.copyto(stamps.row, _ints(sources, "row", SHARED), where=stamps.step > 0)
+        binlog = f"the binary log of server {first.server_id}" if first.server_id else "the binary log"
+        if not any(gtids):
+            return [binlog]
         # A transaction keeps its GTID on every server, but its file and offset only on one.
-        if source.gtid and (gtid := _gtid(source.gtid)):
-            return *gtid, at, _number(source.file or ""), row
-        return (_binlog(source.server_id), at, at, 0, row) if at else _NOWHERE
-    if type(lsn) is int and lsn > 0:
+        series, numbers = _gtids(gtids)
+        np.copyto(stamps.position, numbers, where=numbers > 0)
+        stamps.scope[:] = _number(first.file or "")
+        return ["a log with " * first.foreign + name if name else binlog for name in series]
+    if (lsn := _ints(sources, "lsn").clip(0)).any():
         # Records of transactions interleave. `sequence` begins with the end of the commit before this one.
-        commit = _SEQUENCE.match(source.sequence or "")
-        scope = source.txid if type(source.txid) is int else 0
-        return WAL, (commit and int(commit[1])) or lsn, lsn, scope, SHARED if source.ts_ms else NAMELESS
+        commit = _extracted(list(map(attrgetter("sequence"), sources)), _SEQUENCE)
+        stamps.position[:], stamps.step[:] = np.where(commit > 0, commit, lsn), lsn
+        stamps.scope[:], stamps.row[:] = _ints(sources, "txid"), np.where(stamps.time > 0, SHARED, NAMELESS)
+        return [WAL]
+    if not any(it.commit_lsn or it.scn or it.ord for it in sources):
+        return [""]
+    names, *columns = zip(*map(_other_place, sources), strict=True)
+    stamps.position[:], stamps.step[:], stamps.scope[:], stamps.row[:] = columns
+    return names
+
+
+def _other_place(source: Source) -> tuple[str, int, int, int, int]:
+    """The same for one change of SQL Server, Oracle or MongoDB."""
     if source.commit_lsn and (parts := _SQL_SERVER.fullmatch(source.commit_lsn)):
         row = _number(f"{source.change_lsn} {source.event_serial_no}")
         return "the transaction log", int(parts[1] + parts[2], 16), int(parts[3], 16), 0, row
@@ -109,11 +139,23 @@ def _place(source: Source) -> tuple[str, int, int, int, int]:
         return "the redo log", scn, _decimal(source.scn), _number(str(source.txid)), NAMELESS
     if source.ord and 0 < source.ord < 2**32 and 0 < (seconds := (source.ts_ms or 0) // 1000) < 2**31:
         return "the oplog", seconds << 32 | source.ord, 0, 0, SHARED
-    return _NOWHERE
+    return "", 0, 0, 0, NAMELESS
+
+
+def _gtids(texts: Sequence[str | None]) -> tuple[Sequence[str], Ints]:
+    """The series of some GTIDs, or of each, and their numbers."""
+    origin = (texts[0] or "").rpartition(":")[0]
+    if (
+        re.fullmatch(r"[\w:-]+", origin)
+        and (numbers := _extracted(texts, rf"^{origin}:(?P<n>\d{{1,18}})$")).all()
+    ):
+        return [f"{GTIDS} of {origin}"], numbers
+    series, counts = zip(*(_gtid(text or "") for text in texts), strict=True)
+    return series, np.array(counts, np.int64)
 
 
 @lru_cache(maxsize=256)
-def _gtid(text: str) -> tuple[str, int] | None:
+def _gtid(text: str) -> tuple[str, int]:
     """The series that a GTID belongs to, and its number. Canal gives all so far, which only ever grow."""
     if found := _MARIADB.fullmatch(text):
         return f"{GTIDS} of the domain {found[1]}", int(found[2])
@@ -121,18 +163,25 @@ def _gtid(text: str) -> tuple[str, int] | None:
     if "," not in origin and (own := _decimal(number)):
         return f"{GTIDS} of {origin}", own
     count = sum(int(last or first) - int(first) + 1 for first, last in _INTERVAL.findall(text))
-    return (GTIDS, count) if 0 < count < 2**62 else None
+    return (GTIDS, count) if 0 < count < 2**62 else ("", 0)
 
 
-@lru_cache(maxsize=256)
 def _binlog_start(file: str) -> int:
     suffix = file.rpartition(".")[2]
     return int(suffix) << 36 if suffix.isdecimal() and len(suffix) <= 8 else -1
 
 
-@lru_cache(maxsize=256)
-def _binlog(server: int | str | None) -> str:
-    return f"the binary log of server {server}" if server else "the binary log"
+def _ints(objects: Sequence[object], name: str, default: int = 0) -> Ints:
+    values = list(map(attrgetter(name), objects))
+    if values and type(values[0]) is int:
+        with suppress(TypeError, ValueError, OverflowError):
+            return np.fromiter(values, np.int64, len(values))
+    return np.array([value if type(value) is int else default for value in values], np.int64)
+
+
+def _extracted(texts: Sequence[str | None], pattern: str) -> Ints:
+    found = pc.struct_field(pc.extract_regex(pa.array(texts, pa.string()), pattern), "n")
+    return np.asarray(found.cast(pa.int64()).fill_null(0))
 
 
 @lru_cache(maxsize=1024)

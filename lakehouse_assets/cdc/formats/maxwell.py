@@ -57,7 +57,13 @@ class Maxwell(Parser):
                 at = int(pos) if pos.isdecimal() and len(pos) < 19 else None
                 offset = found.xoffset if found.xoffset is not None else _LAST if found.commit else NAMELESS
                 source = Source(
-                    ts_ms=time, file=file, pos=at, row=offset, server_id=found.server_id, gtid=found.gtid
+                    ts_ms=time,
+                    file=file,
+                    pos=at,
+                    row=offset,
+                    server_id=found.server_id,
+                    gtid=found.gtid,
+                    foreign=True,
                 )
                 key = found.primary_key_columns
                 if not key and records.keys and origin not in parsed.changes:

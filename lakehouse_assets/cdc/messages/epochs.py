@@ -225,12 +225,10 @@ def _extend(
         return count, Gap(0, len(epochs) - 1, reason * bool(doubtful), snapshot=True)
     if not other[count]:
         reason = f"{log} went back to an earlier position, as after a restore or a switchover"
-    elif not (log.startswith(GTIDS) and name.startswith(GTIDS)):
-        reason = f"this change comes from {name}, and the one before from {log}, as after a switchover"
-    elif server or (time >= epochs[index].last and all(it.log != name for it in epochs)):
-        return count, None  # a connector follows GTIDs only to a server that has all that it has sent
+    elif log.startswith(GTIDS) and name.startswith(GTIDS):
+        return count, None  # Debezium follows GTIDs only to a server that has all that it has sent
     else:
-        reason = f"changes from {name} and from {log} overlap, as those of two servers do"
+        reason = f"this change comes from {name}, and the one before from {log}, as after a switchover"
     return count, Gap(0, len(epochs) - 1, reason, snapshot=False)
 
 

@@ -62,7 +62,7 @@ def test_a_topic_is_applied_once_and_its_keys_name_the_primary_key(kafka, catalo
     kafka.send(topic, keyed(3, json.dumps(json.loads(insert(3, v={"a": [1]})), indent=2)), partition=1)
     assert poll(catalog, url, "ods", tables).messages == 6
     result = ingest(catalog, url, tables)
-    assert (result.rows, result.offset) == (4, f"{topic}/0: 5, {topic}/1: 1")
+    assert (result.rows, result.offset) == (5, f"{topic}/0: 5, {topic}/1: 1")
     assert values(catalog) == {2: None, 3: '{"a":[1]}'}
     assert not poll(catalog, url, "ods", tables)
     assert ingest(catalog, url, tables).commit is None

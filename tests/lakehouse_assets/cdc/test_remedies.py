@@ -197,6 +197,15 @@ def test_a_reload_that_fails_changes_nothing(feed):
     assert feed.values() == {1: 1, 2: 2, 3: 3}
 
 
+def test_a_table_that_refuses_its_reload_stops_alone(feed):
+    feed.declare("t", "u")
+    feed.sync(insert(1), insert(1, "u"))
+    feed.tables["t"] = TableSpec(columns={"id": "STRING"})
+    results = feed.attempt(reload=["t", "u"])
+    assert ("part of a key" in str(results["t"].error), results["u"].rows) == (True, 1)
+    assert (feed.rows(), feed.table().branches()) == ([{"id": 1}], [])
+
+
 def test_readers_keep_the_rows_during_a_reload_and_after_its_crash(feed, monkeypatch):
     def crash(*arguments, **options):
         assert feed.values() == {1: 1}
