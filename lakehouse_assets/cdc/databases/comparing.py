@@ -64,6 +64,7 @@ class Source:
             for feed in mirror.state.feeds:
                 feed.fetched = now
             plan = mirror.plan()
+            rows = rows.drop_columns(mirror.state.unfed(plan.schema))
             if dropped := DroppedValues.of(self.table, plan.schema, mirror.state.retired, mirror.spec):
                 rows = dropped.added_to(rows)
             changes = [

@@ -234,7 +234,8 @@ class Intake:
             strict = settled and mirror.spec.unavailable == "fail"
             blocks = filling.filled(blocks, plan.schema.primary_key, before, strict=strict)
         try:
-            staged = plan.run(map(_writable, blocks))
+            unfed = self.state.unfed(plan.schema)
+            staged = plan.run(_writable(block.drop_columns(unfed)) for block in blocks)
         except BadRow as bad:
             raise InvalidInput(
                 f"{bad.reason.partition(':')[0]}: the source left a value out as unchanged, and the "

@@ -12,6 +12,7 @@ from lakehouse_assets.cdc.databases.protocol import Position, SourceTable
 from storage_core import Progress, Table
 from storage_core.engine import history_of
 from storage_core.errors import Corrupt, Unsupported
+from storage_core.format.schema import TableSchema
 from storage_core.history.carried import UNFINISHED, carried_at
 
 _HEAD, _BODY = "cdc", "cdc.tables"
@@ -66,6 +67,11 @@ class State(msgspec.Struct, omit_defaults=True):
     def lowest(self) -> Position | None:
         """From where the table needs the log."""
         return None if self.reload else min((feed.position for feed in self.feeds), default=None)
+
+    def unfed(self, schema: TableSchema) -> list[str]:
+        """The columns with a default that no source table fills. A write must leave them out."""
+        fed = {number for feed in self.feeds for number in feed.fields.values()}
+        return [field.name for field in schema.fields if field.default is not None and field.id not in fed]
 
 
 @dataclass(frozen=True)

@@ -188,3 +188,14 @@ def test_the_first_automatic_tag_holds_the_whole_load(pg):
     table = pg.catalog.table("ods.t")
     table.maintain_tags()
     assert [table.count(tag=tag.name) for tag in table.tags()] == [2000]
+
+
+def test_a_column_that_the_source_lacks_gets_its_default_from_the_load_and_from_the_log(pg):
+    pg(TABLE)
+    pg.catalog.create_table(
+        "ods.t", "id INT, v INT DEFAULT 5, origin STRING DEFAULT 'shop'", primary_key=["id"]
+    )
+    pg.sync()
+    pg("INSERT INTO t VALUES (3, NULL)")
+    pg.sync()
+    assert rows(pg, "id", "v", "origin") == [(1, 10, "shop"), (2, 20, "shop"), (3, None, "shop")]
