@@ -21,6 +21,7 @@ from storage_core.table.table import Table
 from storage_core.table.writing import tagged
 from storage_core.tasks import Runner, on_threads
 from storage_core.upkeep.expiry import Cleanup, Supposed, expire_snapshots, retention
+from storage_core.upkeep.hash_indexes import rebuild_damaged
 from storage_core.upkeep.orphans import remove_orphan_files
 from storage_core.upkeep.partitions import old_partitions
 from storage_core.upkeep.references import Outlook
@@ -46,6 +47,7 @@ __all__ = [
     "commit_write",
     "definition",
     "history_of",
+    "mend",
     "on_threads",
     "plan_changes",
     "plan_scan",
@@ -141,6 +143,13 @@ def widen_key(table: Table, types: Mapping[str, Type], *, runner: Runner = on_th
     """
     with about(table.name):
         widen.widen_key(history_of(table), types, runner)
+
+
+def mend(table: Table, *, runner: Runner = on_threads) -> None:
+    """What a full compaction does first: finish widening a key, and build damaged hash indexes again."""
+    with about(table.name):
+        widen.finish_widening(history_of(table), runner)
+        rebuild_damaged(history_of(table))
 
 
 def preview_expiry(

@@ -19,6 +19,7 @@ from storage_core.engine import (
     Runner,
     Supposed,
     history_of,
+    mend,
     on_threads,
     preview_expiry,
     preview_orphans,
@@ -27,7 +28,6 @@ from storage_core.engine import (
     retention,
 )
 from storage_core.format.options import Options
-from storage_core.upkeep.hash_indexes import rebuild_damaged
 
 STEPS = ("tags", "partitions", "rows", "snapshots", "orphans")
 
@@ -92,7 +92,7 @@ def compact(
         commits = relieve(table, runner if used == "spark" else threads, full=full, where=where)
         files, size = sum(it.files_removed for it in commits), sum(it.bytes_removed for it in commits)
     elif full and not dry_run:
-        rebuild_damaged(history_of(table))
+        mend(table, runner=threads)
     stale = table.reshred(where=where, dry_run=True)
     if stale.files_removed and not dry_run:
         used, runner = _engine(engine, spark, stale.bytes_removed, f"Reshredding {table.name}")

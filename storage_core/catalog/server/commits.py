@@ -12,8 +12,9 @@ from storage_core.catalog.server.confinement import check_confined
 from storage_core.catalog.server.replies import concerning
 from storage_core.errors import CommitUnknown, Corrupt, InvalidInput, NotFound, SnapshotExpired, Unsupported
 from storage_core.format.materialized import check_write
-from storage_core.format.snapshot import Snapshot, document, properties
+from storage_core.format.snapshot import Snapshot, document, properties, recorded_ms
 from storage_core.history.carried import VERSION, Carried, carried_at, changed_data, data_version
+from storage_core.history.clock import stamp
 from storage_core.history.consumers import PROGRESS_CONSUMER, write_consumer
 from storage_core.history.floor import floor_above, mark
 from storage_core.history.history import History
@@ -152,6 +153,8 @@ def _adopted(base: View, snapshot: Snapshot) -> tuple[Snapshot, bool]:
     So progress needs no older snapshot to be kept for it, and the commit can be recognised after its expiry.
     """
     layout, parent = base.layout, base.snapshot
+    if base.has_narrow_keys:  # its snapshot would pass the old files off as placed by the new types
+        raise InvalidInput("the table's key is being widened. Try again after `lakehouse compact --full`.")
     kept = {key: value for key, value in properties(snapshot).items() if not key.startswith("lakehouse.")}
     kept[ANCESTORS], carried = ancestry_after(parent), Carried(layout)
     with suppress(SnapshotExpired, Unsupported):  # progress that is lost must stay lost, and not start anew
@@ -165,6 +168,6 @@ def _adopted(base: View, snapshot: Snapshot) -> tuple[Snapshot, bool]:
             sequence=0,
             sweep=None,
         ) | {ANCESTORS: kept[ANCESTORS]}
-    # Time travel searches by time, so it never goes back, whatever the client's clock says.
-    time_ms = max(document(seen).get("timeMillis", 0) for seen in (snapshot, parent or snapshot))
+    time_ms, correction = stamp(layout, parent, recorded_ms(snapshot))
+    kept |= correction
     return Snapshot({**document(snapshot), "timeMillis": time_ms, "properties": kept}), carried.precious

@@ -5,8 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from storage_core import Progress, caches
+from storage_core import Progress, ambient, caches
 from storage_core.engine import definition
+from storage_core.format.type_text import parse_type
+from tests.storage_core.write.test_widen import interrupt
+from tests.support.cli import run
 from tests.support.rest import prepared
 from tests.support.tables import contents, data
 
@@ -330,6 +333,23 @@ def test_a_foreign_commit_carries_the_progress_on(server, table):
     assert table.progress("offset") == "7"
     assert not table.write(data(id=[9]), commit_id=("job", 1)).committed
     assert server.ok("GET", f"{TABLE}/snapshots/2")["snapshot"]["properties"]["theirs"] == "kept"
+
+
+def test_a_foreign_commit_from_a_fast_clock_dates_no_later_one(server, table):
+    for ahead_ms in (86_400_000, 0):
+        request = foreign(table, id=[2])
+        request["snapshot"]["timeMillis"] = ambient.now_ms() + ahead_ms
+        assert commit(server, request)
+    assert server.ok("GET", f"{TABLE}/snapshots/3")["snapshot"]["timeMillis"] <= ambient.now_ms()
+
+
+def test_a_foreign_commit_waits_for_an_interrupted_widening(server, catalog, table, monkeypatch, capsys):
+    request = foreign(table, id=[2])
+    interrupt(table, {"id": parse_type("DECIMAL(30, 0)")}, monkeypatch)
+    assert server.ask("POST", f"{TABLE}/commit", request).status == 400
+    assert run(capsys, "compact", "--full", "-w", catalog.warehouse).code == 0
+    assert commit(server, foreign(table, id=[2]))
+    assert table.verify().ok
 
 
 def test_a_commit_that_does_not_follow_the_latest_snapshot_or_is_unsound_changes_nothing(
