@@ -59,12 +59,12 @@ class Session:
     def survey(self) -> None:
         """Look at the source's tables, and take those that are new."""
         self.tables = {table.origin: table for table in self.database.tables()}
-        self._routed = self.job.routes.names(self.tables)
+        self._routed = self.job.routes.names(self.tables, every=self.tables)
         names = list(self.job.selected)
         if self.job.routes.discover:
             for name, mirror in self._found.items():  # their source tables may be gone
                 origins = [feed.table.origin for feed in mirror.state.feeds] if mirror.state else []
-                if self.is_ours(mirror) and name in self.job.routes.names(origins):
+                if self.is_ours(mirror) and name in self.job.routes.names(origins, every=self.tables):
                     names.append(name)
             names += self._routed
         for name in names:

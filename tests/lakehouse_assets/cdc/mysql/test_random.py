@@ -2,12 +2,15 @@
 
 import itertools
 import os
+from collections import Counter
 from contextlib import suppress
 from decimal import Decimal
 
 import pytest
 from pymysql import MySQLError
 
+from lakehouse_assets.cdc import TableSpec
+from tests.support.mirroring import survive_kills
 from tests.support.mysql import Shop, running
 from tests.support.random_source import RandomSource, drive
 from tests.support.seeds import seeds
@@ -183,3 +186,19 @@ def test_mirrors_equal_a_server_to_which_anything_happens(catalog, spare, tmp_pa
             drive(catalog, RandomShop(server, seed), most_stopped=0.05)
     else:
         drive(catalog, RandomShop(spare, seed), most_stopped=0.05)
+
+
+@pytest.mark.skipif(not os.environ.get("LAKEHOUSE_TEST_FULL"), reason="set LAKEHOUSE_TEST_FULL=1")
+@pytest.mark.parametrize("seed", seeds(1))
+def test_cascades_are_followed_while_rows_change_and_the_sync_is_killed(catalog, spare, seed):
+    source, names = RandomShop(spare, seed), NAMES[:4]
+    source.key = lambda: source.rng.randrange(1, 30)
+
+    def step():
+        return source.rng.choice([source.insert, source.update, source.move, source.delete])()
+
+    tables = {name: TableSpec() for name in names}
+    survive_kills(catalog, f"{source.url}&chunk_rows=2", tables, step, seed=seed)
+    for name in names:
+        found = source.mirror_rows(catalog.table(f"ods.{name}"), source.columns(name))
+        assert Counter(tuple(it.values()) for it in found) == Counter(source.shop(f"SELECT * FROM {name}"))

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from lakehouse_assets import cdc
-from lakehouse_assets.cdc import Discover, TableSpec
+from lakehouse_assets.cdc import Discover, TableSpec, working_copies
 
 USERS = {"users": TableSpec(exclude_columns=["card"])}
 COPIES = ["_users_gho", "_users_ghc", "_users_del", "_users_20240101120000_del", "__users_new", "_users_old"]
@@ -27,6 +27,15 @@ def test_a_migration_keeps_the_mirror_right_and_its_exclusions_in_force(catalog,
         shop(statements)
         assert discovered(catalog, shop.url, USERS) == ["users"]
     assert catalog.table("ods.users").read().sort_by("id").to_pydict() == {"id": [1, 2, 3], "n": [7, 7, 8]}
+
+
+def test_a_table_of_such_a_name_is_taken_if_it_has_no_original_or_is_asked_for(catalog, shop, caplog):
+    working_copies.report.cache_clear()
+    taken = ["_asked_old", "_notes_new", "asked", "orders", "orders_new"]
+    for name in [*taken, "_orders_new", "_hidden_old"]:
+        shop(f"CREATE TABLE {name} (id INT PRIMARY KEY)")
+    assert discovered(catalog, shop.url, {}, Discover(include=["*", "_asked_old"], exclude="hidden")) == taken
+    assert f"{shop.name}._orders_new is left out" in caplog.text
 
 
 @pytest.mark.parametrize(
