@@ -18,7 +18,8 @@ _VALUES = [
     for before, value in (
         (r"computed column '[^']*' = [^\n]*?: ", r"[^\n]*?(?=\. [A-Z]|\.?$)"),
         (r"(?:column|field) '[^\n]*?': ", _JSON),
-        (r"cannot hold (?:its value |(?<=which cannot hold )(?!every ))", r"[^\n]{1,80}?(?=\. [A-Z]|\.?$)"),
+        (r"cannot hold its value ", r"(?s:.{0,80})(?=\. Change that row)"),
+        (r"which cannot hold (?!every |its value )", rf"(?:{_JSON}(?=\.)|[^\n]{{80}}(?=\. ))"),
         (r"(?: given| cannot hold| does not fit VARIANT) \(", r"[^\n]*(?=\))"),
         (r"its query gives \d+ rows for (?!one value)", r"(?s:.*)(?=, which is its primary)"),
         (r"the key (?=\S+ ?=|[{(])", r"[^\n]*?(?= lives in | is | has )"),

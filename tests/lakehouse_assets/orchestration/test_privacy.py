@@ -67,6 +67,19 @@ def test_a_result_that_does_not_fit_its_table_is_not_quoted(project):
     assert "4111111111111111" not in logged(project)
 
 
+@pytest.mark.parametrize(
+    ("column", "values", "hidden"),
+    [("text", f"('{SECRET}'), ('{SECRET}')", SECRET), ("date", "('12345-06-07')", "12345-06-07")],
+    ids=["repeated", "unfit"],
+)
+def test_a_key_that_stops_a_mirror_is_not_quoted(project, pg, column, values, hidden):
+    pg(f"CREATE TABLE t (id {column} NOT NULL, n serial PRIMARY KEY); ALTER TABLE t REPLICA IDENTITY FULL")
+    pg(f"INSERT INTO t VALUES {values}")
+
+    assert "set `preview_rows`" in project.define(shop(pg.url())).failure("ods.t")
+    assert hidden not in logged(project)
+
+
 def test_reconciliation_names_keys_only_with_previews(project, pg):
     pg(f"CREATE TABLE t (id text PRIMARY KEY, v int); INSERT INTO t VALUES ('{SECRET}', 1)")
     sync = lh.cdc_sync(
