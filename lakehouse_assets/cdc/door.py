@@ -57,8 +57,8 @@ def sync(
             local session and "auto" stays on threads.
         batch_bytes: How many bytes of changes one commit covers, which bounds memory.
         rejects: A table for bad changes, which then stop nothing. A bare name is in `database`.
-        reload: Tables to fill afresh from what the source holds now. From a database, readers see the old
-            rows until that is done; from messages, the table is emptied first.
+        reload: Tables to fill afresh from what the source holds now. Readers see the old rows until
+            that is done.
     """
     job = make_job(
         *(catalog, source, database, tables),

@@ -20,6 +20,7 @@ ARRIVED = PREFIX + "arrived"  # when a partition took the message, in ms
 APPLIED = PREFIX + "applied"  # true for a change that the table holds, read again because of a late one
 CONTENT = PREFIX + "content"  # a checksum of the row as the message has it, for an append-only table
 PARTIAL = PREFIX + "partial"  # true for an update or a delete whose message may not hold the whole old key
+UNNAMED = PREFIX + "unnamed_"  # and a case-folded column name: true where its default applies
 UNSENT = PREFIX + "unsent_"  # and a case-folded column name: true where the source left the value out
 
 TRUNCATE = 4  # an OP, beside the row kinds
@@ -88,7 +89,7 @@ def old_key_rows(events: pa.Table) -> Ints:
 def lanes(events: pa.Table, paths: Mapping[int, str]) -> Ints:
     """For each event a number for its file or partition. `paths` has the path of each file number."""
     listed = np.array([paths.get(number, "") for number in range(max(paths, default=0) + 1)])
-    return np.unique(listed, return_inverse=True)[1].take(events[FILE].to_numpy())
+    return np.asarray(np.unique(listed, return_inverse=True)[1][events[FILE].to_numpy()])
 
 
 def interleaved(events: pa.Table, paths: Mapping[int, str]) -> pa.Table:

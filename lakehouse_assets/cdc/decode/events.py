@@ -6,7 +6,7 @@ import json
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -50,6 +50,7 @@ class Layout:
     key: tuple[str, ...] = ()
     columns: dict[str, Column] = field(default_factory=dict)
     renames: tuple[Rename, ...] = ()
+    defaulted: frozenset[str] = frozenset()  # the case-folded names of the columns that have a default
 
 
 @dataclass(frozen=True)
@@ -112,20 +113,23 @@ def decode(
     ]
     _check_key_is_named(groups, key, layout)
     for group in groups:
-        _prepare(group, [messages[row] for row in group.rows.tolist()], layout)
+        _prepare(group, [messages[row] for row in group.rows.tolist()], layout, named_key)
         if group.debezium and not group.shapes:
             _find_encodings(group, layout, base64_decimals=base64_decimals)
     while True:
         try:
             columns = _choose_all(groups, layout, dialect)
             for group in groups:
-                _check_key(group, {name: it.tokens for name, it in group.spelled.items()}, key)
+                _check_key(group, {name: it.tokens for name, it in group.spelled.items()}, key, named_key)
             parts = [_typed(group, columns) for group in groups]
             break
         except tk.BadRow:
             if not sum(_take_out_unfit(group, layout) for group in groups):
                 raise
     table = pa.concat_tables(parts, promote_options="default")
+    for folded in sorted(layout.defaulted):
+        flags = np.concatenate([_unnamed(group, messages, folded, layout) for group in groups])
+        table = table.append_column(order.UNNAMED + folded, pa.array(flags))
     rows = np.concatenate([group.rows for group in groups])
     if (np.diff(rows) < 0).any():
         by_message = rows.argsort(kind="stable")
@@ -144,6 +148,19 @@ def decode(
         for name in group.unfit
     ]
     return Events(table, rows, Layout(key, columns), untyped, tuple(dict.fromkeys(warnings)), logs)
+
+
+def _unnamed(group: _Group, messages: Sequence[Message], folded: str, layout: Layout) -> tk.Mask:
+    """Which events lack a column, as opposed to having it as null."""
+    tokens = next((it for name, it in group.tokens.items() if name.casefold() == folded), None)
+    lacking = np.zeros(len(group.rows), bool)
+    if tokens is None:
+        return ~lacking
+    for at in np.flatnonzero(tk.mask(tokens.is_null()) & (group.ops != DELETE)).tolist():
+        with suppress(tk.BadRow):  # only JSON can leave a column out of one row
+            names = tk.columns([messages[group.rows[at]].after])
+            lacking[at] = all(final_name(name, layout.renames).casefold() != folded for name in names)
+    return lacking
 
 
 def _by_schema(messages: Sequence[Message]) -> dict[bytes, list[int]]:
@@ -201,8 +218,8 @@ def _may_be_filled(message: Message) -> bool:
     return not (message.source and (message.source.file or message.source.commit_lsn))
 
 
-def _prepare(group: _Group, messages: Sequence[Message], layout: Layout) -> None:
-    _check_key(group, group.tokens, layout.key)
+def _prepare(group: _Group, messages: Sequence[Message], layout: Layout, named: Sequence[str]) -> None:
+    _check_key(group, group.tokens, layout.key, named)
     if layout.key:
         with tk.rows_of(group.rows):
             _split_key_changes(group, messages, layout)
@@ -259,10 +276,14 @@ def _check_key_is_named(groups: list[_Group], key: Sequence[str], layout: Layout
             raise tk.BadTable(keyed[0].rows[(keyed[0].ops != order.TRUNCATE).argmax()], reason)
 
 
-def _check_key(group: _Group, tokens: dict[str, pa.Array], key: Sequence[str]) -> None:
-    keyed = group.ops != order.TRUNCATE
+def _check_key(group: _Group, tokens: dict[str, pa.Array], key: Sequence[str], named: Sequence[str]) -> None:
     by_folded = {name.casefold(): column for name, column in tokens.items()}
-    for name in key if keyed.any() else ():
+    for name in key:
+        keyed = group.ops != order.TRUNCATE
+        if named and name.casefold() not in map(str.casefold, named):  # the source's key finds a deleted row
+            keyed &= ~(group.partial & (group.ops == DELETE))
+        if not keyed.any():
+            continue
         column = by_folded.get(name.casefold())
         if column is None:
             reason = f"the row lacks the key column {name!r}. {suggest(name, tokens)}"
@@ -271,9 +292,7 @@ def _check_key(group: _Group, tokens: dict[str, pa.Array], key: Sequence[str]) -
             row = int(null.argmax())
             advice = "Mend the message, or choose another key"
             if group.ops[row] == DELETE:
-                advice = (
-                    "The source's deletes must carry the whole key (in PostgreSQL: REPLICA IDENTITY FULL)"
-                )
+                advice = "A delete holds only the source's own key, so drop the table and ingest it with that"
             raise tk.BadRow(group.rows[row], f"the key column {name!r} is null. {advice}")
 
 

@@ -90,7 +90,7 @@ def stamps_of(messages: Sequence[Message]) -> tuple[Stamps, dict[int, Log]]:
         names = [""] if snapshot == "incremental" else _place(own, stamps)
         numbers = {name: Log(server or "", name).number for name in set(names)}
         logs |= {number: Log(server or "", name) for name, number in numbers.items()}
-        stamps.log[:] = list(map(numbers.get, names if len(numbers) > 1 else names[:1]))
+        stamps.log[:] = [numbers[name] for name in (names if len(numbers) > 1 else names[:1])]
         if snapshot in _SNAPSHOTS:  # old connectors send a snapshot's rows as inserts
             stamps.kind[:] = _SNAPSHOTS[snapshot]
         if part is not block:

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
 from lakehouse_assets.cdc import order
-from lakehouse_assets.cdc.decode.stamps import Stamps
+from lakehouse_assets.cdc.decode.stamps import CHANGE, Stamps
 from lakehouse_assets.cdc.decode.tokens import BadRow
 from lakehouse_assets.cdc.messages import duplicates, epochs
 from lakehouse_assets.cdc.messages.epochs import Gap, Key, Places
@@ -35,6 +37,54 @@ class Advance:
     doubt: tuple[int, str] | None = None  # an epoch, and the error unless its snapshot has every row
 
 
+class Rewind(NamedTuple):
+    """A change of another table shows that the log went back to before some of this table's."""
+
+    server: str
+    time: int
+    cause: str
+
+    def noted(self, head: Head, member: Target, *, skips_lost: bool) -> Head:
+        """The head with this gap, unless a later snapshot of the table has closed it."""
+        if any(it.snapshot and it.first >= self.time for it in head.epochs):
+            return head
+        error = head.gap or _gap_error(self.cause, member.name, alone=True)
+        head = msgspec.structs.replace(head, gap=error, rewound=(self.server, self.time))
+        if skips_lost:
+            member.warn(f"Went on although changes may be missing: {self.cause}.")
+        return head.settled() if skips_lost else head
+
+
+def rewinds(parts: Mapping[Target, Sequence[Part]], source: Input) -> dict[Target, Rewind]:
+    """The tables that a restore concerns although their own messages may never show it."""
+    members = [it for it in parts if it.spec.order == "position"]
+    logs = {log for it in members for part in parts[it] for log in part.logs.values() if log.name}
+    if len(members) < 2 or not logs:
+        return {}
+    files = {number: file for it in members for part in parts[it] for number, file in part.files.items()}
+    events = pa.concat_tables(
+        part.stamps.append_column("member", pa.repeat(at, len(part.stamps)))
+        for at, it in enumerate(members)
+        for part in parts[it]
+    )
+    events = events.sort_by([(order.FILE, "ascending"), (order.BYTE, "ascending")])
+    events = order.interleaved(events, {number: it.path for number, it in files.items()})
+    stamps, owners, found = Stamps.of(events), events["member"].to_numpy(), dict[Target, Rewind]()
+    for log in logs:
+        known = [epochs.latest(it.offset.head.epochs, log) for it in members]
+        if (row := epochs.rewound(known, stamps, log)) is None:
+            continue
+        position, place = stamps.position[row], _place(events, row, files, source)
+        beyond = (stamps.log == log.number) & (stamps.kind == CHANGE) & (stamps.position >= position)
+        losers = {
+            *owners[:row][beyond[:row]].tolist(),
+            *(at for at, it in enumerate(known) if it.high[0] >= position),
+        }
+        cause = f"{place}: {log.name} went back to an earlier position, as after a restore or a switchover"
+        found |= {members[at]: Rewind(log.server, int(stamps.time[row]), cause) for at in losers}
+    return found
+
+
 def advance(
     member: Target, parts: Sequence[Part], source: Input, routes: Routes, origins: Sequence[Origin]
 ) -> Advance:
@@ -46,9 +96,7 @@ def advance(
     truncates = (events[order.OP].to_numpy() == order.TRUNCATE) & (not member.keeps_deleted)
     merging, by_position = routes.merges(member.name), spec.order == "position"
 
-    def place(row: int) -> str:
-        return source.place(files[events[order.FILE][row].as_py()], events[order.BYTE][row].as_py())
-
+    place = partial(_place, events, files=files, source=source)
     try:
         logs = {number: log for part in parts for number, log in part.logs.items()}
         history, gaps = epochs.unordered(before.epochs, stamps), list[Gap]()
@@ -72,7 +120,9 @@ def advance(
     names = [name for name in epochs.servers(history) if name]
     _check_servers(names, origins, merging=merging, truncating=found.overwrite)
     alone, gap, found.floor = len(names) < 2 and len(origins) < 2, before.gap, before.truncated
-    places = epochs.placed(history, stamps)
+    places, rewound = epochs.placed(history, stamps), member.former.rewound
+    if member.reloading and rewound and not (member.superseded or source.skips_lost):
+        gap = gap or member.former.gap * bool(((stamps.time < rewound[1]) & (stamps.kind == CHANGE)).any())
     if found.floor:
         truncates &= ~places.before((*found.floor[:2], found.floor[2] + 1))
     found.overwrite = bool(truncates.any())
@@ -86,7 +136,6 @@ def advance(
             gap = _gap_error(f"{place(it.row)}: {it.reason}", member.name, alone=alone)
             if it.snapshot and alone and len(gaps) == 1 and not spec.append_only:
                 found.doubt, gap = (it.epoch, gap), ""
-    gap = "" if source.skips_lost else gap
     if gap and not member.reloading:
         raise NotFound(gap)
 
@@ -102,6 +151,10 @@ def advance(
     if late.any():
         found.late = places.extreme(late, last=False), int(stamps.time[late].min())
     return found
+
+
+def _place(events: pa.Table, row: int, files: Mapping[int, FileInfo], source: Input) -> str:
+    return source.place(files[events[order.FILE][row].as_py()], events[order.BYTE][row].as_py())
 
 
 def _gap_error(cause: str, name: str, *, alone: bool) -> str:

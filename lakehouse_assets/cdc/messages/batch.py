@@ -9,7 +9,7 @@ from lakehouse_assets.cdc.decode.columns import Column, merged
 from lakehouse_assets.cdc.decode.events import Layout
 from lakehouse_assets.cdc.job import Job
 from lakehouse_assets.cdc.messages import epochs
-from lakehouse_assets.cdc.messages.advance import Advance, advance
+from lakehouse_assets.cdc.messages.advance import Advance, Rewind, advance, rewinds
 from lakehouse_assets.cdc.messages.inputs import Input, Listing, Plan
 from lakehouse_assets.cdc.messages.ledger import Ledger, Mark, entries_after
 from lakehouse_assets.cdc.messages.offsets import Offset
@@ -67,6 +67,7 @@ class Batch:
         waiting = dict.fromkeys(reader.piece.file.path for reader in readers if reader.waiting)
         strays = self._record(reject for result in self._results for reject in result.rejects)
 
+        rewound = rewinds({member: self._parts(member) for member in self._going()}, self.source)
         busy: list[tuple[Target, WriteTask, Offset]] = []
         for member in self._going():
             member.rejected(strays)
@@ -76,12 +77,15 @@ class Batch:
                 member.warn(warning)
             try:
                 if member.name in layouts and (member.table or layouts[member.name].columns):
-                    own = feeding[member.name]
-                    busy.append((member, *self._plan_write(member, layouts[member.name], after, own)))
+                    own, rewind = feeding[member.name], rewound.get(member)
+                    busy.append((member, *self._plan_write(member, layouts[member.name], after, own, rewind)))
                 else:  # no rows: its offset is committed later, and with it any rejects are passed
                     self._record_own(member)
                     member.moved_marks |= self._marks_after(member, {})
                     member.ahead = after
+                    if rewind := rewound.get(member):
+                        head = rewind.noted(member.offset.head, member, skips_lost=self.source.skips_lost)
+                        member.store(head)
             except LakehouseError as error:
                 member.stop(error)
         commits = []
@@ -222,10 +226,12 @@ class Batch:
         return layouts
 
     def _plan_write(
-        self, member: Target, layout: Layout, after: Ledger, origins: list[Origin]
+        self, member: Target, layout: Layout, after: Ledger, origins: list[Origin], rewind: Rewind | None
     ) -> tuple[WriteTask, Offset]:
         parts = self._parts(member)
         step = advance(member, parts, self.source, self.job.routes, origins)
+        if rewind:  # the rows are committed with the finding, which this table could not make again
+            step.head = rewind.noted(step.head, member, skips_lost=self.source.skips_lost)
         member.check_origins(self.job.routes, origins, truncating=step.overwrite)
         known = self._known.get(member.name, Wanted()).layout
         table = member.prepare(layout, known)

@@ -121,6 +121,21 @@ def advanced(
     return tuple(epochs), sorted(gaps)
 
 
+def latest(epochs: Sequence[Epoch], log: Log) -> Epoch:
+    """The epoch that a log's next change would extend, or an empty one."""
+    found = next((it for it in reversed(epochs) if it.server == log.server), None)
+    return found if found and found.log == log.name else Epoch(*log)
+
+
+def rewound(known: Sequence[Epoch], stamps: Stamps, log: Log) -> int | None:
+    """The first change at which a log goes back, among those of several tables with these latest epochs."""
+    last, sent = max(it.last for it in known), max(it.sent for it in known)
+    joint = Epoch(*log, last=last, sent=sent, high=max(it.high for it in known))
+    changes = (stamps.log == log.number) & (stamps.kind == CHANGE) & (stamps.position > 0)
+    back = _going_back(joint, stamps, changes & (stamps.time >= max(it.first for it in known)))
+    return int(back.argmax()) if back.any() else None
+
+
 def placed(epochs: Sequence[Epoch], stamps: Stamps) -> Places:
     """The places of changes that the history has seen."""
     at, names = np.zeros(len(stamps.log), np.int64), servers(epochs)
@@ -190,21 +205,10 @@ def _extend(
     changes, reads = current & (stamps.kind == CHANGE), current & (stamps.kind != CHANGE)
     log = epoch.log or (logs[int(stamps.log[changes.argmax()])].name if changes.any() else "")
 
-    def so_far(values: Ints, start: int) -> Ints:
-        return np.maximum.accumulate(np.concatenate([[start], (values * changes)[:-1]]))
-
-    def previous(values: Ints, start: int) -> Ints:
-        return np.concatenate([[start], values[:-1]])
-
-    high, sent = so_far(stamps.position, epoch.high[0]), np.maximum(stamps.sent, stamps.time)
-    later = stamps.time > so_far(stamps.time, epoch.last)
-    step = previous(stamps.step, epoch.high[1])
-    reused = (stamps.step < step) & (stamps.scope == previous(stamps.scope, epoch.high[3]))
-    reused |= (stamps.step == step) & (log == WAL)
-    reused &= (stamps.position == high) & (high == previous(stamps.position * changes, epoch.high[0]))
-    back = changes & later & (sent > so_far(sent, epoch.sent)) & ((stamps.position < high) | reused)
-    other = changes & ~is_of(stamps, log)
-    reached = so_far(np.maximum(stamps.position, stamps.step), max(epoch.high[:2]))
+    high = _so_far(stamps.position * changes, epoch.high[0])
+    later = stamps.time > _so_far(stamps.time * changes, epoch.last)
+    back, other = _going_back(replace(epoch, log=log), stamps, changes), changes & ~is_of(stamps, log)
+    reached = _so_far(np.maximum(stamps.position, stamps.step) * changes, max(epoch.high[:2]))
     snapshot = epoch.snapshot or int(stamps.position[reads.argmax()] * (high[reads.argmax()] == 0))
     again = (high > 0) & (later | (stamps.position > reached))
     again |= (stamps.kind == FIRST_OF_SNAPSHOT) & (high == 0)
@@ -230,6 +234,25 @@ def _extend(
     else:
         reason = f"this change comes from {name}, and the one before from {log}, as after a switchover"
     return count, Gap(0, len(epochs) - 1, reason, snapshot=False)
+
+
+def _going_back(epoch: Epoch, stamps: Stamps, changes: Mask) -> Mask:
+    """Which changes are later than all before them, and yet stand at a place that the log had passed."""
+
+    def previous(values: Ints, start: int) -> Ints:
+        return np.concatenate([[start], values[:-1]])
+
+    high, step = _so_far(stamps.position * changes, epoch.high[0]), previous(stamps.step, epoch.high[1])
+    reused = (stamps.step < step) & (stamps.scope == previous(stamps.scope, epoch.high[3]))
+    reused |= (stamps.step == step) & (epoch.log == WAL)
+    reused &= (stamps.position == high) & (high == previous(stamps.position * changes, epoch.high[0]))
+    time, sent = stamps.time * changes, np.maximum(stamps.sent, stamps.time) * changes
+    later = (time > _so_far(time, epoch.last)) & (sent > _so_far(sent, epoch.sent))
+    return np.asarray(later & ((stamps.position < high) | reused))
+
+
+def _so_far(values: Ints, start: int) -> Ints:
+    return np.maximum.accumulate(np.concatenate([[start], values[:-1]]))
 
 
 def _grown(epoch: Epoch, stamps: Stamps, log: str) -> Epoch:

@@ -38,6 +38,7 @@ class Head(msgspec.Struct, frozen=True):
     epochs: tuple[Epoch, ...] = ()
     gap: str = ""  # an error about the epochs that stays until a reload or the user settles it
     time: int = 0  # the source's latest, in ms
+    rewound: tuple[str, int] | None = None  # a server and a time, if another table's change showed the gap
     excluded: tuple[str, ...] = ()  # the names in `exclude_columns` that a column has had
     truncated: Key | None = None  # the place of the last truncate
     forgotten: tuple[int, int] = (0, 0)  # the highest position and time in files no longer remembered
@@ -45,6 +46,13 @@ class Head(msgspec.Struct, frozen=True):
     files: msgspec.Raw = msgspec.field(default_factory=lambda: msgspec.Raw(b"{}"))
     marks_base: str = ""
     marks: dict[str, Mark | None] = {}
+
+    def settled(self) -> "Head":
+        """The head once the user has accepted its gap."""
+        server, time = self.rewound or ("", 0)
+        own = [it for it in self.epochs if it.server == server]
+        begun = (Epoch(server, first=time),) if own and max(own[-1].first, own[-1].last) < time else ()
+        return msgspec.structs.replace(self, epochs=self.epochs + begun, gap="", rewound=None)
 
 
 @dataclass(frozen=True)

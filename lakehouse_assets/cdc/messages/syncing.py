@@ -176,6 +176,10 @@ class _Run:
         self.caught_up = time.monotonic()
 
     def _advance(self, todo: list[Target], *, scouting: bool, last: bool) -> None:
+        for target in todo if self.source.skips_lost else ():
+            if gap := target.offset.head.gap:
+                target.warn(f"Went on despite this: {gap}")
+                target.store(target.offset.head.settled())
         for attempt in range(_PASSES):
             # Listed after the offsets are read, so that no offset is ahead of the listing.
             self.listing = self.source.listing()
@@ -198,8 +202,8 @@ class _Run:
 
     def _check_gaps(self) -> None:
         for target in self.taken.values():
-            if target.offset.head.gap and target.spec.order == "position" and not self.source.skips_lost:
-                target.stop(target.result.error or NotFound(target.offset.head.gap))
+            if target.offset.head.gap and target.spec.order == "position" and not target.result.error:
+                target.stop(NotFound(target.offset.head.gap))
 
     def _acknowledge(self) -> None:
         if any(target.branch for target in self.taken.values()):

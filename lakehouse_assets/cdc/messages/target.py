@@ -12,7 +12,7 @@ from lakehouse_assets.cdc.decode.events import Layout
 from lakehouse_assets.cdc.decode.renames import Rename
 from lakehouse_assets.cdc.messages import renaming, retype
 from lakehouse_assets.cdc.messages.ledger import Ledger, Mark, overlaid
-from lakehouse_assets.cdc.messages.offsets import FILES, HEAD, MARKS, Offset, OffsetReader
+from lakehouse_assets.cdc.messages.offsets import FILES, HEAD, MARKS, Head, Offset, OffsetReader
 from lakehouse_assets.cdc.messages.reading import Wanted
 from lakehouse_assets.cdc.results import Reporting, TableResult, moment
 from lakehouse_assets.cdc.shaping import tables
@@ -43,6 +43,7 @@ class Target(Reporting):
     excluded: set[str] = field(default_factory=set)  # as its head's
     reloading: bool = False
     branch: str | None = None  # in which it is being reloaded
+    former: Head = field(default_factory=Head)  # the one that the reload replaces
     superseded: bool = False  # the reload has left out rows that a new snapshot does not have
     result: TableResult = field(init=False)
 
@@ -91,7 +92,8 @@ class Target(Reporting):
             columns[stored.name.casefold()] = column
         names = {name.casefold() for name in schema.by_name}
         seen = (it.columns for name, it in self.spec.computed.items() if name.casefold() in names)
-        layout = Layout(shaping.source_key(schema.primary_key), columns, renaming.stored(schema))
+        defaulted = frozenset(it.name.casefold() for it in schema.fields if it.default is not None)
+        layout = Layout(shaping.source_key(schema.primary_key), columns, renaming.stored(schema), defaulted)
         return Wanted(layout, frozenset().union(*seen), tuple(schema.partition_by))
 
     def check_origins(self, routes: Routes, origins: Sequence[Origin], *, truncating: bool) -> None:
@@ -163,7 +165,8 @@ class Target(Reporting):
 
     def begin_reload(self, offsets: OffsetReader) -> None:
         """Go on in a branch without rows or an offset, so that the source is read from its start."""
-        self.reloading = True
+        self.load(offsets)
+        self.reloading, self.former = True, self.offset.head
         try:
             if self.catalog.has_table(self.result.table):
                 self.branch, table = reloads.branch_off(self.catalog.table(self.result.table))
@@ -207,6 +210,11 @@ class Target(Reporting):
             self.committed(offset, commit_write(self.table, plan_write(self.table, progress=progress), []), 0)
         except LakehouseError as error:
             self.stop(error)
+
+    def store(self, head: Head) -> None:
+        """Commit a finding about the source's history."""
+        self.offset, self.ahead = replace(self.offset, head=head), self.ahead or self.offset.ledger
+        self.catch_up()
 
     def committed(self, offset: Offset, commit: Commit, rows: int) -> None:
         """Record a commit."""

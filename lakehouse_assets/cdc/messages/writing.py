@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lakehouse_assets.cdc import order, unsent
 from lakehouse_assets.cdc.decode.stamps import Stamps
@@ -20,6 +21,7 @@ from storage_core import Table
 from storage_core.engine import Staged, WritePlan
 from storage_core.errors import InvalidInput, LakehouseError, NotFound
 from storage_core.files.store import FileInfo
+from storage_core.format.literals import default_of
 from storage_core.format.schema import DELETE, KIND_NAMES, ROW_KIND
 from storage_core.merge.ordering import find_keys
 
@@ -66,6 +68,10 @@ class WriteTask:
                     columns[name] = part[name].cast(kind) if known else pa.nulls(len(part), kind)
                 except (pa.ArrowInvalid, pa.ArrowNotImplementedError, ValueError) as error:
                     raise InvalidInput(f"column {name!r}: {error}. Run the sync again.") from None
+            for field in self.plan.schema.fields:
+                if (unnamed := columns.pop(order.UNNAMED + field.name.casefold(), None)) is not None:
+                    values = columns[field.name]  # which a computed column has all the same
+                    columns[field.name] = pc.if_else(unnamed, pc.coalesce(values, default_of(field)), values)
             conformed.append(pa.table(columns))
         return pa.concat_tables(conformed, promote_options="default")
 

@@ -134,6 +134,25 @@ def test_after_a_restore_a_reload_takes_the_new_snapshot_and_tags_the_lost_rows(
     assert list(feed.values()) == [1, 2, 4], "a lost row that is delivered again stays out"
 
 
+@pytest.mark.parametrize("together", [True, False])
+@pytest.mark.parametrize("way_out", ["skip", "reload"])
+def test_a_restore_that_one_table_shows_stops_each_table_that_lost_changes(feed, together, way_out):
+    feed.declare("t", "lost", "safe")
+    old = [mysql("c", 1, "a", table=name, pos=n, at=n) for n, name in enumerate(["safe", "t", "lost"], 10)]
+    (feed.add if together else feed.sync)(*old, mysql("c", 2, "lost", table="lost", pos=50, at=50))
+    feed.add(mysql("u", 1, "b", pos=20, at=100))
+    for _ in range(2):
+        errors = {name: str(it.error) for name, it in feed.attempt().items() if it.error}
+        assert (list(errors), "went back" in errors["lost"]) == (["lost"], True)
+    if way_out == "skip":
+        feed.sync(source_options=SKIP)
+    else:
+        assert "was given up" in feed.error(table="lost", reload="lost"), "without a snapshot"
+        feed.sync(mysql("r", 1, "a", table="lost", pos=21, at=101, snapshot="last"), reload="lost")
+    feed.sync(mysql("u", 1, "c", table="lost", pos=22, at=102))
+    assert feed.values(name="lost") == {1: "c"} | ({2: "lost"} if way_out == "skip" else {})
+
+
 def test_a_first_load_across_a_restore_stays_stopped(feed):
     feed.add(mysql("c", 1, "lost", pos=900), mysql("c", 2, "b", pos=4, at=1))
     assert "went back" in str(feed.attempt(reload="t")["t"].error)

@@ -95,7 +95,9 @@ def test_with_the_sources_key_from_kafka_rows_move_and_go(catalog, layout, seed)
                 model[key], line = new, postgres("c", new, lsn=lsn)
             elif rng.random() < 0.25:
                 del model[key]
-                line = postgres("d", {"id": key, "day": "", "email": "", "big": ""}, lsn=lsn)
+                line = postgres(
+                    "d", {"id": key, "day": rng.choice(["", None]), "email": "", "big": ""}, lsn=lsn
+                )
             else:
                 model[key], line = (
                     new | {"big": model[key]["big"]},
@@ -106,6 +108,13 @@ def test_with_the_sources_key_from_kafka_rows_move_and_go(catalog, layout, seed)
         lot += sent[-rng.randint(1, 12) :] * (rng.random() < 0.3)
         assert topic.send(*lot) is None
         assert topic.rows() == [model[key] for key in sorted(model)]
+
+
+def test_a_lone_tombstone_finds_its_row_in_any_partition(catalog):
+    topic = Topic(catalog, TableSpec(**BY_DAY))
+    topic.send((1, insert(1, day="mon")), (2, insert(2, day="mon")))
+    assert topic.send((1, None)) is None
+    assert topic.rows() == [{"id": 2, "day": "mon"}]
 
 
 def test_a_declared_key_that_two_source_rows_share_stops_the_table(catalog):
