@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from storage_core.format.types import Type
 
 _SUFFIX = "__text"
+_WIDE_SCALE = 18  # what a wider decimal keeps of its fraction, even at the cost of whole digits
 
 
 def text_column(column: str) -> str:
@@ -29,6 +30,13 @@ def with_text(column: str, values: pa.Array, texts: pa.Array) -> dict[str, pa.Ar
     if values.null_count == texts.null_count:
         return {column: values}
     return {column: values, text_column(column): pc.if_else(values.is_null(), texts, None)}
+
+
+def decimal_type(precision: int, scale: int) -> Type:
+    """The type for a source's decimal, which may have more than our 38 digits."""
+    return Type(
+        "DECIMAL", size=min(precision, 38), scale=min(scale, max(38 - precision + scale, _WIDE_SCALE))
+    )
 
 
 def decimals(texts: pa.Array, kind: Type) -> pa.Array:

@@ -8,7 +8,7 @@ Every method raises only `LakehouseError`, without secrets: `Unavailable` if ano
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -338,6 +338,10 @@ class Database(ABC):
     def is_renamed(self, known: SourceTable, now: SourceTable) -> bool:
         """Whether a table is a known one under another name. False if the log reports renames."""
         return False
+
+    def overlapping(self, table: SourceTable, others: Iterable[SourceTable]) -> list[SourceTable]:
+        """Those of some tables that have rows in common with one, as a parent has with its children."""
+        return []
 
     def covers(self, origin: Origin) -> bool:
         """Whether the URL's scope includes a table's place, where `identity` does not settle that."""

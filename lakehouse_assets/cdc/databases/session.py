@@ -18,7 +18,7 @@ from lakehouse_assets.cdc.databases.settings import Settings, first_reader
 from lakehouse_assets.cdc.databases.state import State
 from lakehouse_assets.cdc.job import Job
 from lakehouse_assets.cdc.shaping import exclusions
-from lakehouse_assets.cdc.spec import Origin, qualified
+from lakehouse_assets.cdc.spec import Origin, excludes, qualified
 from storage_core.engine import definition
 from storage_core.errors import InvalidInput, LakehouseError, NotFound, suggest
 from storage_core.format.materialized import check_write
@@ -94,6 +94,7 @@ class Session:
         sources = self.sources(mirror)
         self.job.routes.check_origins(mirror.name, [table.origin for table in sources])
         self._check_exclusions(mirror, sources)
+        self._check_overlaps(mirror, sources)
         state = mirror.state if mirror.begun else None
         if state is None:
             if mirror.main:
@@ -139,6 +140,23 @@ class Session:
             exclusions.check(spec, columns, ever | elsewhere, has_schema=True)
             common = elsewhere & exclusions.matched(spec, self.job.routes.default.exclude_columns)
             exclusions.check(spec, columns, ever | common, has_schema=False)
+
+    def _check_overlaps(self, mirror: Mirror, sources: list[SourceTable]) -> None:
+        """Refuse a discovered table that would store what a declared one excludes from the same rows."""
+        if mirror.name in self.job.specs:
+            return
+        for name, spec in self.job.specs.items():
+            theirs = [self.tables[it] for it in self._routed.get(name, ())] if spec.exclude_columns else []
+            for table in sources:
+                shared = {
+                    it.name for other in self.database.overlapping(table, theirs) for it in other.columns
+                }
+                for column in (it.name for it in table.columns if it.name in shared):
+                    if excludes(spec, column) and not excludes(mirror.spec, column):
+                        raise InvalidInput(
+                            f"it shares rows with the table {name!r}, and would store {column!r}, which that "
+                            "excludes. Declare it too, with the exclude_columns that it should have."
+                        )
 
     def _matched(self, mirror: Mirror) -> set[str]:
         """The table's literal exclusions that its source has, or has had."""

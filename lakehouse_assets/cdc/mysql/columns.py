@@ -6,12 +6,12 @@ from typing import Literal
 
 import msgspec
 
+from lakehouse_assets.cdc import unfit
 from lakehouse_assets.cdc.databases import protocol
 from lakehouse_assets.cdc.mysql.tokens import Token, tokens
 from storage_core.format.types import BYTES, INTEGERS, STRING, Type, widens
 
 MAX_DIGITS = 38
-_WIDE_SCALE = 18  # what a wider decimal keeps of its fraction, even at the cost of whole digits
 
 Kind = Literal[
     "integer", "decimal", "float", "double", "bit", "year", "date", "datetime", "timestamp", "time",
@@ -47,8 +47,7 @@ class Column:
             case "bit":
                 return Type("BOOLEAN" if self.size == 1 else "BIGINT")
             case "decimal":
-                scale = min(self.scale, max(MAX_DIGITS - self.size + self.scale, _WIDE_SCALE))
-                return Type("DECIMAL", size=min(self.size, MAX_DIGITS), scale=scale)
+                return unfit.decimal_type(self.size, self.scale)
             case "datetime":
                 return Type("TIMESTAMP", size=self.size)
             case "timestamp":

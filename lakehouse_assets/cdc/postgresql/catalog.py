@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from lakehouse_assets.cdc import unfit
 from lakehouse_assets.cdc.databases.protocol import Column, SourceTable
 from lakehouse_assets.cdc.postgresql.connection import Queries
 
@@ -181,21 +182,23 @@ class Catalog:
         statement = _PUBLISHED.format(_BY_SCHEMA if self._query.version >= 15 else "SELECT ''")
         return _grouped(self._query(statement, self._publications), "table")
 
-    def column_of(self, name: str, oid: int, modifier: int, number: int = 0) -> Column:
+    def column_of(
+        self, name: str, oid: int, modifier: int, number: int = 0, *, in_key: bool = False
+    ) -> Column:
         """A column with our type. One without an exact twin is STRING, with PostgreSQL's own text."""
-        kind, mark = self._type_of(oid, modifier)
+        kind, mark = self._type_of(oid, modifier, in_key=in_key)
         return Column(name, kind, f"{oid}:{modifier}{mark}", number)
 
-    def _type_of(self, oid: int, modifier: int) -> tuple[str, str]:
+    def _type_of(self, oid: int, modifier: int, *, in_key: bool) -> tuple[str, str]:
         if oid in _PLAIN:
             return _PLAIN[oid], ""
         if oid == _NUMERIC:
-            return (_PLAIN_NUMERIC, NUMBER) if modifier < 4 else (_decimal(modifier), "")
+            return (_PLAIN_NUMERIC, NUMBER) if modifier < 4 else _decimal(modifier, in_key=in_key)
         base, own_modifier, element = self._type(oid)
         if base:
-            return self._type_of(base, own_modifier if modifier < 0 else modifier)
+            return self._type_of(base, own_modifier if modifier < 0 else modifier, in_key=in_key)
         if element:
-            kind, mark = self._type_of(element, modifier)
+            kind, mark = self._type_of(element, modifier, in_key=in_key)
             return f"ARRAY<{kind}>", mark
         return "STRING", UNPADDED if oid == _CHAR else ""
 
@@ -226,7 +229,10 @@ class Catalog:
             return all(attribute.name in names for names in listed)
 
         own = list(filter(is_sent, attributes[root.oid]))
-        columns = tuple(self.column_of(it.name, it.type, it.modifier, it.number) for it in own)
+        columns = tuple(
+            self.column_of(it.name, it.type, it.modifier, it.number, in_key=it.name in (root.key or ()))
+            for it in own
+        )
         partial = [logged for member in leaves or [root] if (logged := identity_of(member)) is not None]
         identity = tuple(it.name for it in own if all(it.name in logged for logged in partial))
         defaulted = {it.name for leaf in leaves for it in attributes[leaf.oid] if it.defaulted}
@@ -289,10 +295,12 @@ def _versions(family: list[Any], senders: list[Any], parts: list[Any]) -> dict[s
     return versions
 
 
-def _decimal(modifier: int) -> str:
+def _decimal(modifier: int, *, in_key: bool) -> tuple[str, str]:
     precision, scale = (modifier - 4) >> 16, (((modifier - 4) & 0x7FF) ^ 1024) - 1024
     precision, scale = (precision - scale, 0) if scale < 0 else (max(precision, scale), scale)
-    return f"DECIMAL({precision}, {scale})" if 0 < precision <= 38 else "STRING"
+    if (kind := unfit.decimal_type(precision, scale)).size == precision:
+        return str(kind), ""
+    return ("STRING", "") if in_key else (str(kind), NUMBER)  # a key cannot be null
 
 
 def _grouped(rows: list[Any], by: str) -> dict[int, list[Any]]:

@@ -1,7 +1,7 @@
 """One PostgreSQL database, as the sync wants it."""
 
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -121,6 +121,10 @@ class PostgreSQL(Database):
 
     def is_renamed(self, known: SourceTable, now: SourceTable) -> bool:
         return detail_of(known).oid == detail_of(now).oid
+
+    def overlapping(self, table: SourceTable, others: Iterable[SourceTable]) -> list[SourceTable]:
+        files = detail_of(table).files.keys()
+        return [it for it in others if it is not table and not files.isdisjoint(detail_of(it).files)]
 
     def check_position(self, position: Position) -> None:
         self._history.check(Place.of(position))

@@ -44,7 +44,7 @@ def table_of(columns: Iterable[tuple[Column, pa.Array]], reading: Reading) -> pa
 
 
 def _held_as(column: Column, held: Type | None) -> Type:
-    """The type to parse into. Plain numeric has no digits of its own, so there the table's decide."""
+    """The type to parse into. Where ours cannot hold every numeric, the table's digits decide."""
     own = _type_of(column.type)
     if held is None:
         return own

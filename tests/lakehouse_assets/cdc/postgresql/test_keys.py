@@ -96,3 +96,16 @@ def test_a_key_that_two_children_share_stops_their_parent_until_one_gives_it_up(
     pg("DELETE FROM child WHERE id = 1")
     pg.sync()
     pg.assert_mirrored("t")
+
+
+@pytest.mark.parametrize(
+    ("declared", "others"), [("t", ["child", "grandchild"]), ("child", ["grandchild", "t"])]
+)
+def test_an_excluded_column_is_not_stored_through_a_discovered_parent_or_child(pg, declared, others):
+    pg(f"{FAMILY}; CREATE TABLE apart (id int PRIMARY KEY, v text)")
+    spec = TableSpec(exclude_columns="v")
+    results = pg.attempt({declared: spec}, discover=True)
+    assert sorted(name for name, it in results.items() if "exclude_columns" in str(it.error)) == others
+    assert sorted(pg.catalog.tables()) == ["ods.apart", f"ods.{declared}"]
+    pg.sync(dict.fromkeys([declared, *others], spec), discover=True)
+    assert not [name for name in others if "v" in pg.catalog.table(f"ods.{name}").schema.names]

@@ -33,7 +33,8 @@ CASES = [
     ("float8", "'5e-324'", "DOUBLE", 5e-324),
     ("numeric(38, 10)", f"-{'9' * 28}.{'9' * 10}", "DECIMAL(38, 10)", Decimal(f"-{'9' * 28}.{'9' * 10}")),
     ("numeric(38, 38)", f"0.{'9' * 38}", "DECIMAL(38, 38)", Decimal(f"0.{'9' * 38}")),
-    ("numeric(39, 0)", "9" * 39, "STRING", "9" * 39),
+    ("numeric(39, 0)", "9" * 38, "DECIMAL(38, 0)", Decimal("9" * 38)),
+    ("numeric(65, 30)", "1.5", NUMBER, Decimal("1.5")),
     ("numeric", "1.50", NUMBER, Decimal("1.5")),
     ("numeric", f"-{'9' * 20}.{'9' * 18}{'0' * 30}", NUMBER, Decimal(f"-{'9' * 20}.{'9' * 18}")),
     ("amount[]", "'{10,9.5}'", f"ARRAY<{NUMBER}>", [10, Decimal("9.5")]),
@@ -133,6 +134,7 @@ UNFIT = [
     ("numeric", "1" + "0" * 20, "1" + "0" * 19),
     ("numeric", str(2**128 + 1), "0"),
     ("numeric", "0.33333333333333333333", "0.333333333333333333"),
+    ("numeric(78, 0)", str(2**256), "7"),
     ("numeric[]", "{1,NaN}", "{1,NULL}"),
     ("int[]", "{{1,2},{3,4}}", "{}"),
     ("text[]", "[0:1]={a,b}", '{"{a}"}'),
@@ -181,6 +183,14 @@ def test_a_key_that_its_column_cannot_hold_stops_the_table_until_it_is_declared_
     assert "drop the table and declare the column as STRING" in error
     pg.catalog.drop_table("ods.t")
     pg.sync({"t": TableSpec(columns={"id": "STRING"})})
+    pg.assert_mirrored("t", "(SELECT id::text FROM t) texts")
+
+
+def test_a_key_of_more_than_38_digits_is_text(pg):
+    pg("CREATE TABLE t (id numeric(78, 0) PRIMARY KEY)")
+    for key in (2**256, 7):
+        pg(f"INSERT INTO t VALUES ({key})")
+        assert not reloaded(pg.sync()["t"])
     pg.assert_mirrored("t", "(SELECT id::text FROM t) texts")
 
 
