@@ -11,6 +11,7 @@ from lakehouse_assets.cdc.letter_case import second_column
 from lakehouse_assets.cdc.shaping import exclusions
 from lakehouse_assets.cdc.shaping.tables import bare, is_key
 from lakehouse_assets.cdc.spec import declared_type, excludes
+from lakehouse_assets.cdc.unfit import owner_of
 from storage_core.engine import definition, widen_key
 from storage_core.errors import InvalidInput
 from storage_core.format.schema import TableSchema
@@ -63,7 +64,8 @@ def columns_of(mirror: Mirror, schema: TableSchema, names: Collection[str]) -> d
     for name in [name for name in names if name not in columns]:
         second = second_column(name)
         has_second = second in schema.by_name and stored_field(schema, name)
-        columns[name] = second if has_second or name.casefold() in taken else name
+        owner_is_second = columns.get(owner := owner_of(name)) == second_column(owner)
+        columns[name] = second if has_second or owner_is_second or name.casefold() in taken else name
         taken.add(columns[name].casefold())
     return {name: columns[name] for name in names}
 

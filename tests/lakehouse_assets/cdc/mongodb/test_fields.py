@@ -145,6 +145,8 @@ def test_a_far_date_is_beside_its_column_until_it_is_mended(catalog, shop, url):
     assert mirrored(catalog, url) == [{"_id": 1, "at__text": f'{{"$date":{{"$numberLong":"{2**60}"}}}}'}]
     shop.t.update_one({"_id": 1}, {"$set": {"at": DatetimeMS(0)}})
     assert [list(row) for row in mirrored(catalog, url)] == [["_id", "at"]]
+    shop.t.insert_one({"_id": 2, "name": DatetimeMS(0), "Name": DatetimeMS(2**60)})
+    assert list(mirrored(catalog, url)[1]) == ["_id", "name", "Name__d138__text"]
 
 
 @pytest.mark.parametrize("loaded", [True, False])
