@@ -83,10 +83,13 @@ def completed(columns: Sequence[Logged], data: bytes) -> bytes:
 
 def differ(columns: Sequence[Logged], data: bytes, chosen: Sequence[int]) -> bool:
     """Whether any of some updates changes a chosen column. Few rows are too few for Arrow to be of use."""
-    count = max(chosen) + 1
-    images = (_image(columns, Cursor(data, start), count) for start in row_starts(columns, data).tolist())
-    pairs = zip(images, images, strict=True)
-    return any(before[at + 1] != after[at + 1] for before, after in pairs for at in chosen)
+    count, starts = max(chosen) + 1, row_starts(columns, data).tolist()
+    pairs = list(zip(starts[::2], starts[1::2], strict=True))
+    if not any(logged.prefix for logged in columns[:count]):  # as with a numeric key that comes first
+        size = (len(columns) + 7) // 8 + sum(logged.width for logged in columns[:count])
+        pairs = [(old, new) for old, new in pairs if data[old : old + size] != data[new : new + size]]
+    images = ([_image(columns, Cursor(data, start), count) for start in pair] for pair in pairs)
+    return any(before[at + 1] != after[at + 1] for before, after in images for at in chosen)
 
 
 def _image(columns: Sequence[Logged], cursor: Cursor, count: int | None = None) -> list[bytes]:
