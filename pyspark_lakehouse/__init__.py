@@ -35,21 +35,21 @@ class DefaultSource(ds.DataSource):
         return self._selection.spark_schema
 
     def reader(self, schema: StructType) -> ds.DataSourceReader:
-        from lakehouse_assets.spark.format.reading import BatchReader
+        from lakehouse_assets.spark.format.batch_reader import BatchReader
 
         return BatchReader(self._selection.declared_as(schema))
 
     def streamReader(self, schema: StructType) -> ds.DataSourceStreamReader:  # noqa: N802
-        from lakehouse_assets.spark.format.following import StreamReader
+        from lakehouse_assets.spark.format.stream_reader import StreamReader
 
         return StreamReader(self._selection.declared_as(schema))
 
     def writer(self, schema: StructType, overwrite: bool) -> ds.DataSourceWriter:
-        from lakehouse_assets.spark.format.writing import BatchWriter, sink
+        from lakehouse_assets.spark.format.writers import BatchWriter, sink
 
         return BatchWriter(sink(self.options, self.catalog, schema, overwrite=overwrite, streaming=False))
 
     def streamWriter(self, schema: StructType, overwrite: bool) -> ds.DataSourceStreamWriter:  # noqa: N802
-        from lakehouse_assets.spark.format.writing import StreamWriter, sink
+        from lakehouse_assets.spark.format.writers import StreamWriter, sink
 
         return StreamWriter(sink(self.options, self.catalog, schema, overwrite=overwrite, streaming=True))

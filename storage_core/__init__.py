@@ -26,20 +26,20 @@ if TYPE_CHECKING:
     from storage_core.format.snapshot import Snapshot, Tag
     from storage_core.history.carried import Progress
     from storage_core.history.commit import Commit
+    from storage_core.maintenance.expiry import Cleanup
+    from storage_core.maintenance.tag_policy import TagChanges
+    from storage_core.maintenance.verification import Verification
     from storage_core.read.follow import Update
     from storage_core.table.table import Table
     from storage_core.table.versions import Pin
     from storage_core.tasks import Runner
-    from storage_core.upkeep.expiry import Cleanup
-    from storage_core.upkeep.tag_policy import TagChanges
-    from storage_core.upkeep.verification import Verification
     from storage_core.wal.writer import BufferedWriter
 
 _MODULES = {
     "BufferedWriter": "wal.writer",
     "CacheStats": "files.cache",
     "Catalog": "catalog.catalog",
-    "Cleanup": "upkeep.expiry",
+    "Cleanup": "maintenance.expiry",
     "Commit": "history.commit",
     "Pin": "table.versions",
     "Progress": "history.carried",
@@ -47,9 +47,9 @@ _MODULES = {
     "Snapshot": "format.snapshot",
     "Table": "table.table",
     "Tag": "format.snapshot",
-    "TagChanges": "upkeep.tag_policy",
+    "TagChanges": "maintenance.tag_policy",
     "Update": "read.follow",
-    "Verification": "upkeep.verification",
+    "Verification": "maintenance.verification",
     "caches": "files.cache",
 }
 

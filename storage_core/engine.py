@@ -4,15 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 
+from storage_core.datafiles.paths import Path
 from storage_core.errors import about
 from storage_core.format.options import Options
 from storage_core.format.partitions import describe
-from storage_core.format.paths import Path
 from storage_core.format.schema import TableSchema
-from storage_core.format.types import Type
 from storage_core.history.carried import Progress
 from storage_core.history.commit import Commit, summed
 from storage_core.history.history import History
+from storage_core.maintenance.expiry import Cleanup, Supposed, expire_snapshots, retention
+from storage_core.maintenance.hash_indexes import rebuild_damaged
+from storage_core.maintenance.orphans import remove_orphan_files
+from storage_core.maintenance.partitions import old_partitions
+from storage_core.maintenance.references import Outlook
+from storage_core.maintenance.tag_policy import TagChanges, due_snapshot, maintain_tags
 from storage_core.read import changes, scan
 from storage_core.read.changes import ChangePlan
 from storage_core.read.scan import Scan
@@ -20,16 +25,11 @@ from storage_core.read.splits import Split, SplitReader
 from storage_core.table.table import Table
 from storage_core.table.writing import tagged
 from storage_core.tasks import Runner, on_threads
-from storage_core.upkeep.expiry import Cleanup, Supposed, expire_snapshots, retention
-from storage_core.upkeep.hash_indexes import rebuild_damaged
-from storage_core.upkeep.orphans import remove_orphan_files
-from storage_core.upkeep.partitions import old_partitions
-from storage_core.upkeep.references import Outlook
-from storage_core.upkeep.tag_policy import TagChanges, due_snapshot, maintain_tags
-from storage_core.write import committing, plan, widen
+from storage_core.types.datatypes import Type
+from storage_core.write import committer, plan, widen
 from storage_core.write.conform import POSITION, cast_columns
 from storage_core.write.plan import Routing, WritePlan
-from storage_core.write.staging import Staged
+from storage_core.write.stager import Staged
 
 __all__ = [
     "POSITION",
@@ -131,7 +131,7 @@ def commit_write(
     with about(table.name):
         history = history_of(table)
         return tagged(
-            history, planned, committing.commit_write(history, planned, staged, runner, retryable=True)
+            history, planned, committer.commit_write(history, planned, staged, runner, retryable=True)
         )
 
 

@@ -5,14 +5,14 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
+from storage_core.datafiles.paths import cast_target, split_path
 from storage_core.errors import InvalidInput
-from storage_core.format.paths import cast_target, split_path
-from storage_core.format.types import VARIANT, VARIANT_ARROW, is_variant
-from storage_core.format.variant import decoding, encoding
-from storage_core.format.variant.binary import Malformed
-from storage_core.format.variant.buffers import pieces
-from storage_core.format.variant.extraction import extracted
 from storage_core.read.projection import refuse_misfits
+from storage_core.types.datatypes import VARIANT, VARIANT_ARROW, is_variant
+from storage_core.variant_codec import decoder, encoder
+from storage_core.variant_codec.binary import Malformed
+from storage_core.variant_codec.buffers import pieces
+from storage_core.variant_codec.extraction import extracted
 from storage_core.write.variants import as_variants, parsed
 
 __all__ = ["TYPE", "from_python", "get", "parse_json", "to_json", "to_python"]
@@ -50,7 +50,7 @@ def from_python(values: Iterable[Any]) -> pa.ChunkedArray:
         )
     listed, chunks = list(values), []
     for start in range(0, len(listed), _ROWS_AT_ONCE):
-        chunk, refusals = encoding.from_python(listed[start : start + _ROWS_AT_ONCE])
+        chunk, refusals = encoder.from_python(listed[start : start + _ROWS_AT_ONCE])
         if refusals:
             raise InvalidInput(f"row {start + min(refusals)} cannot be a variant: {refusals[min(refusals)]}.")
         chunks.append(chunk)
@@ -60,13 +60,13 @@ def from_python(values: Iterable[Any]) -> pa.ChunkedArray:
 def to_json(variants: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
     """Each variant as JSON text, with its keys in order. SQL's null stays null, and JSON's is "null"."""
     return pa.chunked_array(
-        _each(variants, lambda piece: decoding.to_json(piece).cast(pa.string())), pa.string()
+        _each(variants, lambda piece: decoder.to_json(piece).cast(pa.string())), pa.string()
     )
 
 
 def to_python(variants: pa.Array | pa.ChunkedArray) -> list[Any]:
     """Each variant as dicts, lists and scalars. Fractions are Decimals, and both kinds of null are None."""
-    return [value for part in _each(variants, decoding.to_python) for value in part]
+    return [value for part in _each(variants, decoder.to_python) for value in part]
 
 
 def get(

@@ -1,6 +1,6 @@
 """Change data capture: a source's changes applied to tables, each exactly once."""
 
-from lakehouse_assets.cdc.door import follow, poll, preflight, publish, reconcile, remove, sync
+from lakehouse_assets.cdc.api import follow, poll, preflight, publish, reconcile, remove, sync
 from lakehouse_assets.cdc.plugins import Change, Format, Record, Source
 from lakehouse_assets.cdc.results import Comparison, Finding, News, Published, TableResult
 from lakehouse_assets.cdc.spec import Discover, TableSpec

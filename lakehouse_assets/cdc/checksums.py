@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from storage_core import variant
-from storage_core.format.types import is_variant
+from storage_core.types.datatypes import is_variant
 
 Sums = NDArray[np.uint64]
 

@@ -14,9 +14,9 @@ from lakehouse_assets.cdc.letter_case import field_of
 from lakehouse_assets.cdc.shaping.expressions import Expression
 from lakehouse_assets.cdc.unfit import owner_of
 from storage_core.errors import InvalidInput, about
-from storage_core.format.type_text import parse_type
-from storage_core.format.types import Field, Type, type_from_arrow
 from storage_core.format.validation import option_texts
+from storage_core.types.datatypes import Field, Type, type_from_arrow
+from storage_core.types.parser import parse_type
 
 Origin = tuple[str, str, str]  # a source table's database, schema and name; any may be empty
 UNDECLARED = "*"  # among names of tables, all those that a sync discovers

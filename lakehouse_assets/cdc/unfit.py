@@ -9,7 +9,7 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from storage_core.format.types import Type
+from storage_core.types.datatypes import Type
 
 _SUFFIX = "__text"
 _WIDE_SCALE = 18  # what a wider decimal keeps of its fraction, even at the cost of whole digits

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from lakehouse_assets.cli import ending
+from lakehouse_assets.cli import exit_status
 from lakehouse_assets.cli.commands import app
 
 __all__ = ["main"]
@@ -12,7 +12,7 @@ __all__ = ["main"]
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command line, by default this process's, and exit."""
     if arguments is None:
-        ending.own_the_process()
+        exit_status.own_the_process()
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         # What goes into a file or a pipe is UTF-8 under any locale.
         reconfigure(

@@ -21,7 +21,7 @@ from lakehouse_assets.cli.arguments import (
     chosen,
     existing,
 )
-from lakehouse_assets.cli.ending import exit_with_gravest, status_of
+from lakehouse_assets.cli.exit_status import exit_with_gravest, status_of
 from lakehouse_assets.cli.output import Format, complain
 from lakehouse_assets.cli.report import Record, report
 from lakehouse_assets.cli.rows import print_rows

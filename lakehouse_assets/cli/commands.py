@@ -21,7 +21,7 @@ from lakehouse_assets.cli import (
     upkeep,
     versions,
 )
-from lakehouse_assets.cli.ending import guarded
+from lakehouse_assets.cli.exit_status import guarded
 from lakehouse_assets.cli.output import say
 
 _SECTIONS: dict[str, tuple[Callable[..., None], ...]] = {

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from lakehouse_assets.cli.ending import BAD_INPUT, USAGE
+from lakehouse_assets.cli.exit_status import BAD_INPUT, USAGE
 from lakehouse_assets.cli.output import complain, visible
 
 

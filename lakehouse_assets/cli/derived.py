@@ -113,7 +113,7 @@ def reindex(
     if (of, columns) != (None, None) and not (of and columns and len(tables or ()) == 1):
         raise typer.BadParameter("name one index, and give both --of and --columns.", param_hint="--of")
     from lakehouse_assets import index
-    from lakehouse_assets.index.building import has_its_files
+    from lakehouse_assets.index.builder import has_its_files
     from lakehouse_assets.index.definition import stored_index
     from storage_core.engine import history_of
 

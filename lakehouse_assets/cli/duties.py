@@ -7,7 +7,7 @@ from itertools import tee
 from typing import TextIO, cast
 
 from lakehouse_assets.cli import consent
-from lakehouse_assets.cli.ending import DAMAGED, exit_with_gravest, status_of
+from lakehouse_assets.cli.exit_status import DAMAGED, exit_with_gravest, status_of
 from lakehouse_assets.cli.output import Format, complain
 from lakehouse_assets.cli.progress import Meter, working
 from lakehouse_assets.cli.report import Record, report

@@ -19,7 +19,7 @@ from lakehouse_assets.cli.arguments import (
     Yes,
     repeated,
 )
-from lakehouse_assets.cli.ending import BAD_INPUT, DIFFERS, exit_with_gravest, status_of
+from lakehouse_assets.cli.exit_status import BAD_INPUT, DIFFERS, exit_with_gravest, status_of
 from lakehouse_assets.cli.output import Format, complain, counted, say
 from lakehouse_assets.cli.progress import working
 from lakehouse_assets.cli.report import Record, report
@@ -261,8 +261,8 @@ def _compared(found: "Comparison") -> Record:
 
 def _keys(found: "Comparison") -> Iterator[Record]:
     from lakehouse_assets.cdc.results import DIFFERENCE
-    from lakehouse_assets.transfer import spelling
+    from lakehouse_assets.transfer import text_values
 
-    for piece in spelling.pieces(found.keys) if found.keys else ():
-        for key in map(json.loads, spelling.json_lines(piece, piece.schema.names).splitlines()):
+    for piece in text_values.pieces(found.keys) if found.keys else ():
+        for key in map(json.loads, text_values.json_lines(piece, piece.schema.names).splitlines()):
             yield {"table": found.table, "difference": key.pop(DIFFERENCE), "key": key}

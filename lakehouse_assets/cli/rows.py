@@ -20,9 +20,9 @@ def print_rows(
     usual: int | None = None,
 ) -> None:
     """CSV and JSON are streamed. Without a `limit`, a table stops after the `usual` number of rows."""
-    from lakehouse_assets.transfer import spelling
+    from lakehouse_assets.transfer import text_values
 
-    pieces = (piece for block in blocks for piece in spelling.pieces(block))
+    pieces = (piece for block in blocks for piece in text_values.pieces(block))
     if output == Format.TABLE:
         capped = limit is None and usual is not None
         _print_table(
@@ -32,10 +32,10 @@ def print_rows(
     sys.stdout.flush()
     write, spell = (
         sys.stdout.buffer.write,
-        spelling.json_lines if output == Format.JSON else spelling.csv_lines,
+        text_values.json_lines if output == Format.JSON else text_values.csv_lines,
     )
     if output == Format.CSV:
-        write(spelling.csv_header(names))
+        write(text_values.csv_header(names))
     for piece in _first(pieces, limit):
         write(spell(piece, names))
     sys.stdout.flush()
@@ -50,7 +50,7 @@ def _first(pieces: "Iterator[pa.RecordBatch]", limit: int | None) -> "Iterator[p
 def _print_table(names: Sequence[str], pieces: "list[pa.RecordBatch]", most: int | None) -> None:
     from pyarrow import types
 
-    from lakehouse_assets.transfer.spelling import texts
+    from lakehouse_assets.transfer.text_values import texts
 
     def column(at: int, name: str) -> Column:
         cells = [cell for piece in pieces for cell in texts(piece.column(at)).to_pylist()]

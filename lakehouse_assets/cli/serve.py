@@ -40,7 +40,7 @@ def serve(
     from storage_core.catalog.names import is_server
     from storage_core.catalog.rest.access import find_token
     from storage_core.catalog.server.guard import is_loopback
-    from storage_core.catalog.server.serving import Server, Settings
+    from storage_core.catalog.server.listener import Server, Settings
     from storage_core.files.store import open_store
 
     if is_server(warehouse):

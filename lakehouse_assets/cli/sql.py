@@ -15,7 +15,7 @@ import typer
 
 from lakehouse_assets.cli import consent
 from lakehouse_assets.cli.arguments import DryRun, Limit, Output, Warehouse, Yes, repeated
-from lakehouse_assets.cli.ending import Terminated
+from lakehouse_assets.cli.exit_status import Terminated
 from lakehouse_assets.cli.output import Format, complain, say
 from lakehouse_assets.cli.progress import working
 from lakehouse_assets.cli.report import report

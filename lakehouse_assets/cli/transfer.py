@@ -32,8 +32,8 @@ from lakehouse_assets.cli.report import report
 from storage_core.errors import InvalidInput, SnapshotExpired, Unavailable, about
 
 if TYPE_CHECKING:
-    from lakehouse_assets.cdc.formats.csv import Style
-    from storage_core.format.types import Type
+    from lakehouse_assets.cdc.envelopes.csv import Style
+    from storage_core.types.datatypes import Type
 
 
 class FileFormat(StrEnum):
@@ -132,7 +132,7 @@ def import_(
     how: dict[str, Any] = {"overwrite": overwrite, "where": where, "commit_id": _commit_id(commit_id)}
 
     from lakehouse_assets.transfer import files
-    from lakehouse_assets.transfer.importing import Reading, Wanted, import_rows
+    from lakehouse_assets.transfer.importer import Reading, Wanted, import_rows
     from lakehouse_assets.transfer.moments import Moments
     from storage_core import Catalog
 
@@ -218,7 +218,7 @@ def export(
       lakehouse export shop.orders - --format json | jq .amount
     """
     version = arguments.version(snapshot, tag, timestamp)
-    from lakehouse_assets.transfer import exporting, files
+    from lakehouse_assets.transfer import exporter, files
     from storage_core.engine import plan_scan
 
     kind, piped = files.Kind.of(path, _format(file_format)), path == files.STANDARD
@@ -235,7 +235,7 @@ def export(
         with about(name), ExitStack() as scope:
             on_screen = piped and sys.stdout.isatty()
             watch = (lambda *_: None) if on_screen else scope.enter_context(working("Exporting")).show
-            done = exporting.export(
+            done = exporter.export(
                 scan, path, kind, overwrite=overwrite, delimiter=sign, null=null or "", watch=watch
             )
     except SnapshotExpired as error:
@@ -262,7 +262,7 @@ def _format(given: FileFormat | None) -> Any:
 
 
 def _style(flags: Mapping[str, object], *, is_csv: bool) -> "Style":
-    from lakehouse_assets.cdc.formats.csv import Style
+    from lakehouse_assets.cdc.envelopes.csv import Style
 
     given = {flag: value for flag, value in flags.items() if value is not None}
     if given and not is_csv:
@@ -290,7 +290,7 @@ def _check_encoding(name: str | None, *, is_text: bool) -> None:
 
 
 def _types(texts: list[str] | None) -> "dict[str, Type]":
-    from storage_core.format.type_text import parse_type
+    from storage_core.types.parser import parse_type
 
     types = {}
     for name, text in arguments.pairs(texts, "--column").items():

@@ -255,7 +255,7 @@ def verify(
     """
     version = arguments.version(snapshot, tag, timestamp)
     from lakehouse_assets import engines
-    from lakehouse_assets.spark.sizing import AUTO_BYTES
+    from lakehouse_assets.spark.engine_choice import AUTO_BYTES
     from storage_core.engine import history_of
     from storage_core.errors import Corrupt, about
 

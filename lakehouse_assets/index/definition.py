@@ -16,13 +16,13 @@ import msgspec
 
 from lakehouse_assets.positions import Seen
 from storage_core import Corrupt, InvalidInput, Table, Unsupported
+from storage_core.datafiles.data_files import key_ids
 from storage_core.engine import history_of
 from storage_core.errors import about
-from storage_core.format.data_files import key_ids
 from storage_core.format.schema import TableSchema
-from storage_core.format.types import Field
 from storage_core.history.carried import carried_at, data_version
 from storage_core.history.view import View
+from storage_core.types.datatypes import Field
 
 PROGRESS = "index"
 OF, COLUMNS = "lakehouse.index-of", "lakehouse.index-columns"

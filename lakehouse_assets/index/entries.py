@@ -15,8 +15,8 @@ from storage_core.format.schema import ROW_KIND
 from storage_core.history.carried import data_version
 from storage_core.history.view import View
 from storage_core.lookup.finder import Finder
-from storage_core.lookup.matching import Matches, match, together
-from storage_core.merge.ordering import find_keys
+from storage_core.lookup.probe import Matches, match, together
+from storage_core.merge.key_order import find_keys
 from storage_core.read.changes import plan_between
 
 # The corrections are held in memory, and travel to every task of a join.

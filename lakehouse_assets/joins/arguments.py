@@ -7,7 +7,7 @@ from pyspark.sql import types as st
 from lakehouse_assets.spark.types import sql_type, to_spark_schema
 from storage_core.errors import InvalidInput, suggest
 from storage_core.format.schema import TableSchema
-from storage_core.format.types import Field, arrow_schema
+from storage_core.types.datatypes import Field, arrow_schema
 
 Names = str | Sequence[str] | Mapping[str, str]
 

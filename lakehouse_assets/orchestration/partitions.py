@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from lakehouse_assets import fields
 from storage_core import InvalidInput
 from storage_core.errors import suggest
-from storage_core.read.sql_text import identifier, literal
+from storage_core.expr.sql_text import identifier, literal
 
 Columns = fields.Names | Mapping[str, str]
 

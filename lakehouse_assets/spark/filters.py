@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from lakehouse_assets.spark.types import sql_type
-from storage_core.format.paths import Path
-from storage_core.format.types import BINARIES, FLOATS, INTEGERS, TEXTS, Type
-from storage_core.format.values import to_array
-from storage_core.read.predicate import Column, Compare, In, Inner, IsNull, Junction, Predicate
+from storage_core.datafiles.paths import Path
+from storage_core.expr.predicate import Column, Compare, In, Inner, IsNull, Junction, Predicate
+from storage_core.types.datatypes import BINARIES, FLOATS, INTEGERS, TEXTS, Type
+from storage_core.types.values import to_array
 
 # Spark pushes dates down to Parquet through a calendar that was Julian until 1582.
 _YEARS = range(1600, 10_000)

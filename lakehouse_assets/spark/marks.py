@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from pyspark.sql import Column, SparkSession
 from pyspark.sql import functions as sf
 
+from lakehouse_assets.spark.bin_pack import in_turn, pack_splits
 from lakehouse_assets.spark.frames import from_arrow, from_tasks
-from lakehouse_assets.spark.packing import in_turn, pack_splits
 from lakehouse_assets.spark.session import parallelism
 from storage_core.format.entries import DataFile
 from storage_core.read.splits import Split, SplitReader

@@ -20,13 +20,13 @@ from lakehouse_assets.spark.reach import hadoop_urls
 from lakehouse_assets.spark.session import is_classic
 from lakehouse_assets.spark.stored import Source, Stored, as_shredded, as_stored, pruned, type_of
 from lakehouse_assets.spark.types import sql_type, to_spark_schema
+from storage_core.datafiles.paths import Path
 from storage_core.errors import Unavailable
 from storage_core.format.entries import DataFile
-from storage_core.format.paths import Path
-from storage_core.format.types import FLOATS, Field, Type, arrow_schema
 from storage_core.merge.engines import keeps_whole_rows
 from storage_core.read.scan import Scan
 from storage_core.read.splits import Split
+from storage_core.types.datatypes import FLOATS, Field, Type, arrow_schema
 
 # Marking superseded records is a job of its own. Arrow merges fewer values than this in the time it takes.
 MIN_MARKED_VALUES = 2**23

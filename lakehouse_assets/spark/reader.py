@@ -9,13 +9,13 @@ from functools import partial, reduce
 from pyspark.sql import DataFrame, SparkSession
 
 from lakehouse_assets.spark.actions import run_action
+from lakehouse_assets.spark.bin_pack import in_turn, pack_splits
 from lakehouse_assets.spark.frames import from_tasks
 from lakehouse_assets.spark.native import native_frames
-from lakehouse_assets.spark.packing import in_turn, pack_splits
 from lakehouse_assets.spark.session import parallelism
 from storage_core import Table
+from storage_core.datafiles.paths import Path
 from storage_core.engine import plan_changes, plan_scan
-from storage_core.format.paths import Path
 from storage_core.read.scan import Scan
 
 _UNPACKED_RATIO = 3

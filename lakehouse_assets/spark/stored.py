@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from storage_core.datafiles.data_files import file_fields
+from storage_core.datafiles.paths import Path, resolve
 from storage_core.errors import about
-from storage_core.format.data_files import file_fields
 from storage_core.format.entries import DataFile
-from storage_core.format.paths import Path, resolve
 from storage_core.format.schema import TableSchema
-from storage_core.format.types import TIMESTAMPS, Field, Type, type_from_arrow, widens
 from storage_core.read.scan import Scan
 from storage_core.read.splits import Split
+from storage_core.types.datatypes import TIMESTAMPS, Field, Type, type_from_arrow, widens
 
 
 @dataclass(frozen=True)

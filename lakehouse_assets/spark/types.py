@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyspark.sql import types as st
 
 from storage_core.errors import InvalidInput, Unsupported
-from storage_core.format.types import CHECKED_VARIANT, VARIANT_ARROW, is_any_list, is_variant
+from storage_core.types.datatypes import CHECKED_VARIANT, VARIANT_ARROW, is_any_list, is_variant
 
 _PAIRS: list[tuple[pa.DataType, st.DataType]] = [
     (pa.null(), st.NullType()),

@@ -15,7 +15,7 @@ from pyspark.sql.types import StructType
 
 from lakehouse_assets import edition
 from lakehouse_assets.spark.failures import labelled
-from lakehouse_assets.spark.shipping import ship
+from lakehouse_assets.spark.package_archive import ship
 
 Step = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
 

@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, SparkSession
 from lakehouse_assets.spark.actions import stop_if_cancelled
 from lakehouse_assets.spark.failures import is_spark_failure
 from lakehouse_assets.spark.runner import spark_runner
-from lakehouse_assets.spark.staging import stage_frame
+from lakehouse_assets.spark.write_job import stage_frame
 from storage_core import Commit, Progress, Table
 from storage_core.engine import Runner, Staged, WritePlan, commit_write, plan_write
 from storage_core.errors import CommitConflict, InvalidInput, Unavailable

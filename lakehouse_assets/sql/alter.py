@@ -22,9 +22,9 @@ from storage_core.engine import definition, history_of
 from storage_core.errors import about, suggest
 from storage_core.format.materialized import QUERY_OPTION
 from storage_core.format.schema import TableSchema
-from storage_core.format.types import Field, Type
 from storage_core.history.alter import Alteration, alter
 from storage_core.read.scan import buckets_where, partition_filter
+from storage_core.types.datatypes import Field, Type
 
 _COPY = "Copy it with CREATE TABLE ... AS SELECT."
 _FOREIGN = {

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from lakehouse_assets.sql.cursor import Cursor, as_text
 from lakehouse_assets.sql.tokens import Tokens, string_value, top_level
 from storage_core.errors import InvalidInput, Unsupported
-from storage_core.format.type_text import parse_type
-from storage_core.format.types import Field, Type
-from storage_core.read.sql_text import identifier, literal
+from storage_core.expr.sql_text import identifier, literal
+from storage_core.types.datatypes import Field, Type
+from storage_core.types.parser import parse_type
 
 _AFTER_TYPE = ("NOT NULL", "NULL", "DEFAULT", "COMMENT", "PRIMARY KEY", "FIRST", "AFTER")
 _COMPUTED = "Add a plain column, and compute it in the statement that writes the table."

@@ -16,9 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from sqlglot import exp
 
-from storage_core.format.types import INTEGERS, TEXTS, TIMESTAMPS, Field, Type
-from storage_core.read.sql_text import identifier, literal
-from storage_core.read.where import OPERATORS
+from storage_core.expr.sql_text import identifier, literal
+from storage_core.expr.where import OPERATORS
+from storage_core.types.datatypes import INTEGERS, TEXTS, TIMESTAMPS, Field, Type
 
 # Stands for a string whose meaning depends on the session's settings.
 OPAQUE = "\ue000unknown"

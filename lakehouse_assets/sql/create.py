@@ -22,7 +22,7 @@ from lakehouse_assets.sql.tokens import Tokens
 from storage_core import AlreadyExists, InvalidInput, LakehouseError, NotFound, Table, Unsupported
 from storage_core.errors import about, suggest
 from storage_core.format.option_values import names as listed
-from storage_core.format.types import Field, field_from_arrow
+from storage_core.types.datatypes import Field, field_from_arrow
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame

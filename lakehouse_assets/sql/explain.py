@@ -7,7 +7,7 @@ import pyarrow as pa
 from lakehouse_assets.sql.cursor import Cursor
 from lakehouse_assets.sql.insert import read_insert
 from lakehouse_assets.sql.merge import READERS, Merge
-from lakehouse_assets.sql.planning import Plan, plan_query
+from lakehouse_assets.sql.planner import Plan, plan_query
 from lakehouse_assets.sql.pushdown import Need
 from lakehouse_assets.sql.references import QUERY_STARTS, leading_definitions
 from lakehouse_assets.sql.results import rows

@@ -19,8 +19,8 @@ from lakehouse_assets.sql.session import Name, Session
 from lakehouse_assets.sql.targets import Target, attempts, column_named, open_target, read_target
 from lakehouse_assets.sql.tokens import Tokens, compose, joined, split, top_level
 from storage_core.errors import InvalidInput, about
-from storage_core.format.types import Field
-from storage_core.read.sql_text import identifier
+from storage_core.expr.sql_text import identifier
+from storage_core.types.datatypes import Field
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -113,7 +113,7 @@ def _with_defaults(tokens: Tokens) -> tuple[Tokens, set[int]]:
 
 def in_columns(df: "DataFrame", fields: Sequence[Field], defaulted: Collection[int]) -> "DataFrame":
     """The DataFrame's columns, by position, under the names and in the types of the fields."""
-    from lakehouse_assets.sql.assigning import assigned, default_sql
+    from lakehouse_assets.sql.assignment import assigned, default_sql
 
     def converted(at: int, given: Any, field: Field) -> str:
         if at not in defaulted:

@@ -8,14 +8,14 @@ import pyarrow as pa
 
 from lakehouse_assets.sql.cursor import Cursor, whole
 from lakehouse_assets.sql.insert import emptied
-from lakehouse_assets.sql.planning import without_databases
+from lakehouse_assets.sql.planner import without_databases
 from lakehouse_assets.sql.pushdown import exact_filter
 from lakehouse_assets.sql.references import find_references, read_alias
 from lakehouse_assets.sql.session import Name, Session
 from lakehouse_assets.sql.targets import Target, attempts, column_named, read_target
 from lakehouse_assets.sql.tokens import Tokens, compose, quoted, split, top_level
 from storage_core.errors import InvalidInput, Unsupported, about
-from storage_core.format.types import Field
+from storage_core.types.datatypes import Field
 
 When = Literal["MATCHED", "NOT MATCHED", "NOT MATCHED BY SOURCE"]
 Path = tuple[str, ...]
@@ -123,7 +123,7 @@ def change(session: Session, statement: Merge) -> pa.Table:
             for clause in statement.clauses:  # before Spark is started for nothing
                 if clause.values is not None:
                     statement.assignments(clause, target.schema.fields, ())
-        from lakehouse_assets.sql.changing import apply
+        from lakehouse_assets.sql.merge_job import apply
 
         return apply(statement, target)
 

@@ -5,16 +5,16 @@ from dataclasses import replace
 import pyarrow as pa
 
 from lakehouse_assets.sql.cursor import Cursor, whole
-from lakehouse_assets.sql.planning import Plan
+from lakehouse_assets.sql.planner import Plan
 from lakehouse_assets.sql.pushdown import exact_filter, find_field
 from lakehouse_assets.sql.references import read_alias
 from lakehouse_assets.sql.session import Session
 from lakehouse_assets.sql.sources import Source
 from lakehouse_assets.sql.tokens import Tokens, dotted, split
 from storage_core.errors import InvalidInput
-from storage_core.format.types import Field, field_from_arrow
-from storage_core.read.predicate import passes
+from storage_core.expr.predicate import passes
 from storage_core.read.scan import parse_filter
+from storage_core.types.datatypes import Field, field_from_arrow
 
 
 def answer(session: Session, plan: Plan) -> pa.Table | None:

@@ -10,8 +10,8 @@ from lakehouse_assets.sql.session import Session
 from storage_core.errors import InvalidInput, suggest
 from storage_core.format.literals import parse_value
 from storage_core.format.schema import TableSchema
-from storage_core.format.types import Field
-from storage_core.format.values import to_array
+from storage_core.types.datatypes import Field
+from storage_core.types.values import to_array
 
 # In PARTITION (a = 1, b), the value of b: it comes with each row.
 DYNAMIC = object()

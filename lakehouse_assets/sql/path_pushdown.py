@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from lakehouse_assets.sql.paths import Tables, Use, edited, uses
 from lakehouse_assets.sql.pushdown import Need, narrow
 from lakehouse_assets.sql.tokens import Token, Tokens, compose, quoted
-from storage_core.format.paths import Path
-from storage_core.format.types import BYTES, STRING, VARIANT, Field, Type
-from storage_core.read.sql_text import identifier, literal
+from storage_core.datafiles.paths import Path
+from storage_core.expr.sql_text import identifier, literal
+from storage_core.types.datatypes import BYTES, STRING, VARIANT, Field, Type
 
 _QUOTED = re.compile(r"'(?:[^'\\]|\\.)*+'|`(?:[^`]|``)*+`")
 

@@ -20,10 +20,10 @@ from storage_core.format import option_values
 from storage_core.format.options import Options
 from storage_core.format.snapshot import to_millis
 from storage_core.history import tags
+from storage_core.maintenance import expiry
+from storage_core.maintenance import partitions as partition_upkeep
+from storage_core.maintenance.tag_policy import has_run_out
 from storage_core.tasks import Runner
-from storage_core.upkeep import expiry
-from storage_core.upkeep import partitions as partition_upkeep
-from storage_core.upkeep.tag_policy import has_run_out
 
 _COMMITTED = "snapshot_id BIGINT, committed BOOLEAN, files_added BIGINT, files_removed BIGINT"
 

@@ -16,9 +16,9 @@ from sqlglot import exp
 
 from lakehouse_assets.sql.conditions import OPAQUE, Condition, Translator, every, some
 from lakehouse_assets.sql.tokens import Token, Tokens, render, string_value
-from storage_core.format.types import Field
-from storage_core.read.sql_text import literal
-from storage_core.read.where import MAX_LENGTH
+from storage_core.expr.sql_text import literal
+from storage_core.expr.where import MAX_LENGTH
+from storage_core.types.datatypes import Field
 
 _MAX_TOKENS = 50_000
 _MAX_DEPTH = 12

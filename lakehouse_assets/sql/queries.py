@@ -18,18 +18,18 @@ from lakehouse_assets.spark.reader import read_paths
 from lakehouse_assets.spark.session import is_classic
 from lakehouse_assets.sql.errors import unlogged
 from lakehouse_assets.sql.path_pushdown import Narrowed
-from lakehouse_assets.sql.planning import Given, Plan, plan_query
+from lakehouse_assets.sql.planner import Given, Plan, plan_query
 from lakehouse_assets.sql.pushdown import Need
 from lakehouse_assets.sql.sources import Reads, Source
 from lakehouse_assets.sql.tokens import Tokens
+from storage_core.datafiles.codec import BlockFilter
+from storage_core.datafiles.paths import Path
+from storage_core.expr.sql_text import identifier
 from storage_core.format.entries import Place
-from storage_core.format.files import BlockFilter
-from storage_core.format.paths import Path
 from storage_core.format.schema import ROW_KIND
 from storage_core.history.history import History
 from storage_core.history.view import View
 from storage_core.lsm.bucket import Bucket
-from storage_core.read.sql_text import identifier
 from storage_core.read.system import system_table
 
 ROW_NUMBER = "lakehouse_row"

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import pyarrow as pa
 
 from storage_core import Commit
-from storage_core.format.type_text import parse_columns
-from storage_core.format.types import arrow_schema
+from storage_core.types.datatypes import arrow_schema
+from storage_core.types.parser import parse_columns
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame

@@ -12,8 +12,8 @@ from zoneinfo import ZoneInfo
 
 from lakehouse_assets import engines
 from storage_core import Catalog, InvalidInput, NotFound, Table, Unsupported
+from storage_core.expr.sql_text import identifier
 from storage_core.format.snapshot import from_millis
-from storage_core.read.sql_text import identifier
 from storage_core.tasks import Runner
 
 if TYPE_CHECKING:
@@ -181,7 +181,7 @@ def zone_named(name: str) -> dt.tzinfo | None:
 
 
 def _large() -> int:
-    from lakehouse_assets.spark.sizing import AUTO_BYTES
+    from lakehouse_assets.spark.engine_choice import AUTO_BYTES
 
     return AUTO_BYTES
 

@@ -19,12 +19,12 @@ from lakehouse_assets.sql.session import Session
 from lakehouse_assets.sql.sources import OF_ROWS, Reads, Source
 from lakehouse_assets.sql.targets import column_named
 from storage_core.errors import NotFound, about, suggest
+from storage_core.expr.sql_text import identifier, literal
 from storage_core.format.materialized import QUERY_OPTION
 from storage_core.format.options import Option, Options
 from storage_core.format.partitions import describe as partition_text
-from storage_core.format.types import STRING, Field, field_from_arrow
 from storage_core.read.scan import buckets_where, partition_filter
-from storage_core.read.sql_text import identifier, literal
+from storage_core.types.datatypes import STRING, Field, field_from_arrow
 
 _DESCRIBED = "col_name STRING, data_type STRING, comment STRING, key STRING, `default` STRING"
 

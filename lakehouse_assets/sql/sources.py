@@ -17,10 +17,10 @@ from storage_core import InvalidInput, NotFound, Table, Unsupported
 from storage_core.engine import history_of
 from storage_core.errors import about, suggest
 from storage_core.format.materialized import QUERY_OPTION
-from storage_core.format.types import Field
 from storage_core.history.history import History
 from storage_core.history.view import View
 from storage_core.read.system import system_table
+from storage_core.types.datatypes import Field
 
 # The primary key of a materialized table that was declared with none. `SELECT *` leaves it out.
 ROW_KEY = "_row_key"

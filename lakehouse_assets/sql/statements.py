@@ -10,14 +10,14 @@ from lakehouse_assets.sql.cursor import Cursor, as_text, whole
 from lakehouse_assets.sql.errors import reported
 from lakehouse_assets.sql.materialized import statements as materialized
 from lakehouse_assets.sql.parameters import Arguments, bind
-from lakehouse_assets.sql.planning import plan_query
+from lakehouse_assets.sql.planner import plan_query
 from lakehouse_assets.sql.references import QUERY_STARTS, leading_definitions
 from lakehouse_assets.sql.results import Result
 from lakehouse_assets.sql.session import ZONE, Session
 from lakehouse_assets.sql.sources import Reads
 from lakehouse_assets.sql.tokens import Tokens, lex, render, statements
 from storage_core.errors import AlreadyExists, InvalidInput, LakehouseError, NotFound, Unsupported, suggest
-from storage_core.read.sql_text import identifier
+from storage_core.expr.sql_text import identifier
 
 __all__ = ["reported", "run_script"]
 

@@ -16,14 +16,14 @@ from lakehouse_assets.sql.sources import Reads
 from storage_core import Commit, CommitConflict, InvalidInput, SnapshotExpired, Table, Unsupported
 from storage_core.engine import commit_write, history_of, plan_write
 from storage_core.errors import about, suggest
+from storage_core.expr.predicate import passes
 from storage_core.format.features import check_writable
 from storage_core.format.materialized import check_write
 from storage_core.format.schema import TableSchema
-from storage_core.format.types import Field
 from storage_core.history.view import View
 from storage_core.read.changes import plan_between
-from storage_core.read.predicate import passes
 from storage_core.read.scan import parse_filter
+from storage_core.types.datatypes import Field
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame

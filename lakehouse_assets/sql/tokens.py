@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from storage_core.errors import InvalidInput
-from storage_core.read.sql_text import identifier
+from storage_core.expr.sql_text import identifier
 
 MAX_LENGTH = 16 << 20
 MAX_NESTING = 100

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 import pyarrow as pa
 
 from storage_core.errors import InvalidInput
-from storage_core.format.types import Field
+from storage_core.types.datatypes import Field
 
 if TYPE_CHECKING:
     from lakehouse_assets.cdc.decode.texts import Figures

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.formats import csv, dms
+from lakehouse_assets.cdc.envelopes import csv, dms
 from lakehouse_assets.transfer.blocks import Block, Warn, located
-from lakehouse_assets.transfer.decoding import MAX_ROW_BYTES, chunks, line_ends
+from lakehouse_assets.transfer.charset import MAX_ROW_BYTES, chunks, line_ends
 from lakehouse_assets.transfer.files import Source
 from storage_core.errors import InvalidInput
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from lakehouse_assets.cdc.decode import texts, values
 from lakehouse_assets.cdc.decode import tokens as tk
 from storage_core.errors import InvalidInput
-from storage_core.format.types import Type
+from storage_core.types.datatypes import Type
 
 DAY = r"\d{4}-\d\d-\d\d"
 CLOCK = r"[T ]\d\d:\d\d(:\d\d(\.\d{1,9})?)?"

@@ -176,7 +176,7 @@ def _store(table: Table, options: PolicyOptions | None, *, dry_run: bool) -> Non
 def _engine(
     engine: str, spark: engines.Sessions | None, size: int, doing: str
 ) -> tuple[engines.Used, Runner]:
-    from lakehouse_assets.spark.sizing import AUTO_BYTES
+    from lakehouse_assets.spark.engine_choice import AUTO_BYTES
 
     return engines.choose(engine, large=size >= AUTO_BYTES, spark=spark, doing=doing)
 

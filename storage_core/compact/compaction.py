@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from storage_core import ambient
-from storage_core.compact.reshredding import Reshred, plan_reshredding
+from storage_core.compact.reshred import Reshred, plan_reshredding
 from storage_core.compact.task import JoinFiles, MergeRuns, Rewritten, still_applies
 from storage_core.errors import CommitConflict, CommitUnknown, SnapshotExpired
 from storage_core.format.entries import DELETION_VECTORS

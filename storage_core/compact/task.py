@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from storage_core.compact.folding import Folder
+from storage_core.compact.lookup_merge import Folder
+from storage_core.datafiles.data_files import DataFiles
 from storage_core.errors import LakehouseError, about
-from storage_core.format.data_files import DataFiles
 from storage_core.format.entries import DELETION_VECTORS, DataFile, IndexFile, numbered
 from storage_core.format.index_files import Positions, write_vectors
 from storage_core.format.schema import KIND, SEQUENCE

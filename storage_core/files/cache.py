@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from storage_core.errors import InvalidInput
 from storage_core.files.disk_cache import DiskCache
-from storage_core.files.shelves import Shelves
+from storage_core.files.lookup_folder import Shelves
 from storage_core.files.store import is_url
 
 T = TypeVar("T")

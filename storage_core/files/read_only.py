@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from storage_core.errors import Unavailable, Unsupported
 from storage_core.files.ranges import open_ranges
-from storage_core.files.scrubbing import scrubbed
+from storage_core.files.redaction import scrubbed
 from storage_core.files.store import FileInfo, Store
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from typing import Any
 
 from storage_core import ambient
 from storage_core.errors import InvalidInput, Unavailable, suggest
-from storage_core.files.scrubbing import scrubbed
+from storage_core.files.redaction import scrubbed
 
 ATTEMPTS = 7
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 4.0

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from decimal import Context, Decimal
 from typing import Any
 
-from storage_core.format.types import BINARIES, FLOATS, TEXTS, TIMESTAMPS, Type
-from storage_core.format.values import Row
+from storage_core.types.datatypes import BINARIES, FLOATS, TEXTS, TIMESTAMPS, Type
+from storage_core.types.values import Row
 
 EMPTY_ROW = bytes(12)
 

@@ -2,8 +2,8 @@
 
 from functools import lru_cache
 
+from storage_core.datafiles.codec import codec
 from storage_core.errors import Unsupported
-from storage_core.format.files import codec
 from storage_core.format.options import Options
 from storage_core.format.schema import TableSchema
 

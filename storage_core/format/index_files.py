@@ -15,7 +15,7 @@ from storage_core import ambient
 from storage_core.errors import Corrupt
 from storage_core.files.cache import METADATA
 from storage_core.format.entries import DELETION_VECTORS, HASH_INDEX, IndexFile, Place, VectorRange
-from storage_core.format.hashing import Hashes
+from storage_core.format.key_hash import Hashes
 from storage_core.format.layout import Layout
 from storage_core.format.schema import TableSchema
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from storage_core.errors import InvalidInput
 from storage_core.format.binary_row import per_milli, scaled
-from storage_core.format.types import BINARIES, FLOATS, INTEGERS, TEXTS, TIMESTAMPS, Field, Type
-from storage_core.format.values import to_array
+from storage_core.types.datatypes import BINARIES, FLOATS, INTEGERS, TEXTS, TIMESTAMPS, Field, Type
+from storage_core.types.values import to_array
 
 # Types whose values are whole numbers of some unit.
 COUNTED = (*INTEGERS, "DECIMAL", "DATE", "TIME", *TIMESTAMPS)

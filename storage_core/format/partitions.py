@@ -1,9 +1,7 @@
 """Partition values: their bytes in manifests, and their folders."""
 
-import math
 import re
 from collections.abc import Sequence
-from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -14,8 +12,8 @@ import pyarrow.compute as pc
 from storage_core.errors import InvalidInput
 from storage_core.format.binary_row import decode_row, per_milli
 from storage_core.format.schema import TableSchema
-from storage_core.format.types import BINARIES, FLOATS, TIMESTAMPS, Type, is_any_text
-from storage_core.format.values import Row, to_array, to_python
+from storage_core.types.datatypes import BINARIES, FLOATS, TIMESTAMPS, Type, is_any_text
+from storage_core.types.values import Row, java_float, to_array, to_python
 
 _ESCAPED = re.compile(r"""[\x00-\x1f\x7f"#%'*/:=?\\{}\[\]^]""")
 # Java's idea of white space, which leaves out the no-break spaces.
@@ -116,13 +114,3 @@ def _spell(value: Any, kind: Type, legacy: bool) -> str:
 
 def _fraction(digits: str, precision: int) -> str:
     return f".{digits[:precision]}" if precision else ""
-
-
-def java_float(value: float, *, single: bool) -> str:
-    """A number as Java prints it."""
-    if not math.isfinite(value):
-        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-    shortest = Decimal(str(np.float32(value)) if single else repr(value)).normalize()
-    plain = value == 0 or 1e-3 <= abs(value) < 1e7
-    mantissa, _, exponent = format(shortest, "f" if plain else "E").partition("E")
-    return mantissa + ("" if "." in mantissa else ".0") + (f"E{int(exponent)}" if exponent else "")

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from storage_core.errors import InvalidInput, Unsupported, suggest
 from storage_core.format.options import Options
-from storage_core.format.type_text import parse_type
-from storage_core.format.types import Field, Type, arrow_schema
+from storage_core.types.datatypes import Field, Type, arrow_schema
+from storage_core.types.parser import parse_type
 
 ROW_KIND = "_row_kind"
 SEQUENCE = "_SEQUENCE_NUMBER"

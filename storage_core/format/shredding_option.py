@@ -9,9 +9,9 @@ from typing import Any
 from storage_core.errors import InvalidInput, LakehouseError, suggest
 from storage_core.format.options import Options
 from storage_core.format.schema import TableSchema, parse_type_json, type_json
-from storage_core.format.type_text import parse_columns
-from storage_core.format.types import FLOATS, INTEGERS, STRING, Field, Type, numbered
-from storage_core.format.variant.shapes import MAX_STEPS, can_name_a_column
+from storage_core.types.datatypes import FLOATS, INTEGERS, STRING, Field, Type, numbered
+from storage_core.types.parser import parse_columns
+from storage_core.variant_codec.shapes import MAX_STEPS, can_name_a_column
 
 KEY = Options.shredding_schema.key
 # Those that Paimon's readers take.

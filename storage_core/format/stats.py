@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from storage_core.format.binary_row import EMPTY_ROW, decode_field, encode_row
-from storage_core.format.dictionaries import is_coded
 from storage_core.format.options import Options
-from storage_core.format.types import FLOATS, Field, Type
-from storage_core.format.values import Bounds, Row, contiguous, stored
+from storage_core.types.datatypes import FLOATS, Field, Type
+from storage_core.types.dictionaries import is_coded
+from storage_core.types.values import Bounds, Row, contiguous, stored
 
 KEY_MODE = ("truncate", 128)
 

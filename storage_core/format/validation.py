@@ -12,7 +12,7 @@ from storage_core.format.options import Options, Setting
 from storage_core.format.schema import KEY_PREFIX, KIND, ROW_KIND, SEQUENCE, TableSchema
 from storage_core.format.shredding_option import check_shapes, parse_shapes, spell_shapes
 from storage_core.format.snapshot import to_millis
-from storage_core.format.types import BINARIES, TEXTS, TIMESTAMPS, Field
+from storage_core.types.datatypes import BINARIES, TEXTS, TIMESTAMPS, Field
 
 _RESERVED = (ROW_KIND, SEQUENCE, KIND, "_LEVEL", "_ROW_ID", "rowkind")
 _RESERVED_PREFIXES = (KEY_PREFIX, "_lakehouse_")

@@ -13,14 +13,14 @@ from storage_core.format.materialized import check_alteration
 from storage_core.format.options import STORED_DEFAULTS, Options
 from storage_core.format.schema import TableSchema
 from storage_core.format.shredding_option import shapes_after
-from storage_core.format.type_text import parse_columns
-from storage_core.format.types import Field, Type, field_from_arrow, numbered, widens
 from storage_core.format.validation import check_known, check_schema, option_texts
 from storage_core.history.carried import data_version
 from storage_core.history.history import History
 from storage_core.history.stored_rows import check_fits_stored
 from storage_core.history.view import View
 from storage_core.merge.engines import check_merge_options, engine_for
+from storage_core.types.datatypes import Field, Type, field_from_arrow, numbered, widens
+from storage_core.types.parser import parse_columns
 
 Fields = tuple[Field, ...]
 

@@ -8,26 +8,26 @@ from datetime import timedelta
 from typing import Any
 
 from storage_core import ambient
+from storage_core.blob.row_ids import unfolded
 from storage_core.errors import CommitConflict, CommitUnknown, SnapshotExpired, Unsupported
-from storage_core.format.blob.row_ids import unfolded
 from storage_core.format.entries import DELETION_VECTORS, HASH_INDEX, Entry, IndexFile
 from storage_core.format.features import check_writable
 from storage_core.format.layout import MissingFile
 from storage_core.format.options import Options
 from storage_core.format.snapshot import BATCH_IDENTIFIER, ListFile, Snapshot, document, to_millis
-from storage_core.format.values import Row
 from storage_core.history.carried import Carried, CommitId, Progress, carried_at, data_version
 from storage_core.history.clock import stamp
 from storage_core.history.consumers import PROGRESS_CONSUMER, read_consumer, write_consumer
-from storage_core.history.floor import floor_above
+from storage_core.history.expiry_marker import floor_above
 from storage_core.history.history import History
 from storage_core.history.key_types import retyped
+from storage_core.history.lease import Turn
 from storage_core.history.manifest_writer import ManifestWriter
 from storage_core.history.manifests import items_of, load_index_blocks, load_manifests
 from storage_core.history.publish import publish
 from storage_core.history.snapshots import ANCESTORS, ancestry_after
-from storage_core.history.turns import Turn
 from storage_core.history.view import View
+from storage_core.types.values import Row
 
 # How far a writer's clock may run ahead of the clock that dates its files.
 _CLOCK_SKEW_MS = 12 * 3_600_000

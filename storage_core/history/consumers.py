@@ -13,7 +13,7 @@ from storage_core import ambient
 from storage_core.errors import InvalidInput, NotFound, SnapshotExpired, Unavailable, suggest
 from storage_core.format.layout import Layout, check_name
 from storage_core.format.snapshot import Snapshot, to_millis
-from storage_core.history.floor import floor_above
+from storage_core.history.expiry_marker import floor_above
 from storage_core.history.snapshots import Snapshots
 
 OURS = "lakehouse-"

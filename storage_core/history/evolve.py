@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from storage_core.errors import InvalidInput
 from storage_core.format.schema import ROW_KIND, TableSchema
-from storage_core.format.types import INTEGERS, Type, field_from_arrow, numbered, widens
 from storage_core.history.alter import Fields, publish_schema
 from storage_core.history.history import History
 from storage_core.history.view import View
+from storage_core.types.datatypes import INTEGERS, Type, field_from_arrow, numbered, widens
 
 
 def evolve(history: History, given: pa.Schema) -> list[str]:

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
+from storage_core.datafiles.evolution import evolved
 from storage_core.format.binary_row import decode_row, encode_row
 from storage_core.format.entries import DELETION_VECTORS, Entry, IndexFile
-from storage_core.format.evolution import evolved
 from storage_core.format.layout import Layout
 from storage_core.format.schema import TableSchema
-from storage_core.format.types import BINARIES, TEXTS, Field
-from storage_core.format.values import stored, to_array
+from storage_core.types.datatypes import BINARIES, TEXTS, Field
+from storage_core.types.values import stored, to_array
 
 
 def placing_columns(schema: TableSchema) -> tuple[str, ...]:

@@ -19,8 +19,8 @@ from storage_core.format.partitions import partition_values
 from storage_core.format.schema import TableSchema
 from storage_core.format.snapshot import ListFile
 from storage_core.format.stats import stats_of_rows
-from storage_core.history.choosing import Rank, rank
 from storage_core.history.manifests import entries_in, items_of, remember, replay
+from storage_core.history.partition_filter import Rank, rank
 from storage_core.history.tiers import first_to_merge, full_size
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from storage_core.format.layout import GIVE_UP, Layout
 from storage_core.format.manifest import Block
 from storage_core.format.manifest_records import INDEX_MANIFEST, MANIFEST, MANIFEST_LIST, Kind
 from storage_core.format.snapshot import ListFile, Snapshot, document, list_file
-from storage_core.history.choosing import Choice
+from storage_core.history.partition_filter import Choice
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from storage_core.errors import CommitUnknown, LakehouseError, NotFound, Unavail
 from storage_core.format.layout import Declined, MissingFile
 from storage_core.format.schema_files import SchemaFiles
 from storage_core.format.snapshot import Snapshot, encode_snapshot
-from storage_core.history.floor import floor_above, mark
+from storage_core.history.expiry_marker import floor_above, mark
 from storage_core.history.snapshots import Snapshots, descends
 from storage_core.history.view import View
 

@@ -11,8 +11,8 @@ from datetime import timedelta
 from functools import partial
 
 from storage_core import ambient
+from storage_core.blob.files import REFERENCES_SUFFIX
 from storage_core.errors import CommitConflict, CommitUnknown, LakehouseError
-from storage_core.format.blob.files import REFERENCES_SUFFIX
 from storage_core.format.entries import DELETION_VECTORS, Entry, IndexFile
 from storage_core.history.carried import carried_at
 from storage_core.history.commit import Change, Commit, Origin, Swept, commit

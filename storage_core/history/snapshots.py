@@ -14,7 +14,7 @@ from storage_core.errors import InvalidInput, NotFound, SnapshotExpired, Unavail
 from storage_core.format.layout import Layout, MissingFile
 from storage_core.format.snapshot import Snapshot, decode_snapshot, no_later_than, properties, to_millis
 from storage_core.history.clock import corrected_in, dated
-from storage_core.history.floor import floor_above, mark
+from storage_core.history.expiry_marker import floor_above, mark
 
 ANCESTORS = "lakehouse.ancestors"
 _ANCESTORS_KEPT = 16

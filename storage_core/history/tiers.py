@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from storage_core.format.entries import ManifestFile
 from storage_core.format.options import Options
 from storage_core.format.schema import TableSchema
-from storage_core.history.choosing import are_apart
+from storage_core.history.partition_filter import are_apart
 
 _BYTES_STORED = 200  # of one entry, roughly
 _FULL = 2048

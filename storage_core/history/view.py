@@ -5,18 +5,18 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from storage_core.blob.row_ids import folded
+from storage_core.datafiles.codec import BlockFilter
+from storage_core.datafiles.data_files import DataFiles
 from storage_core.errors import Corrupt
-from storage_core.format.blob.row_ids import folded
-from storage_core.format.data_files import DataFiles
 from storage_core.format.entries import Entry, IndexFile, Place
-from storage_core.format.files import BlockFilter
 from storage_core.format.layout import GIVE_UP, Layout, MissingFile
 from storage_core.format.schema import TableSchema
 from storage_core.format.schema_files import SchemaFiles
 from storage_core.format.snapshot import Snapshot
-from storage_core.history.choosing import Choice
 from storage_core.history.key_types import retyped, widened_entry, widened_vectors
 from storage_core.history.manifests import items_of, load_index_blocks, load_live
+from storage_core.history.partition_filter import Choice
 from storage_core.history.snapshots import Snapshots
 from storage_core.lsm.bucket import Bucket
 

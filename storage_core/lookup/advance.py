@@ -22,7 +22,7 @@ from storage_core.lsm.bucket import Bucket, sorted_runs
 from storage_core.lsm.reader import BucketReader, constant
 from storage_core.lsm.windows import windows
 from storage_core.merge.engine import Deduplicate
-from storage_core.merge.ordering import find_keys
+from storage_core.merge.key_order import find_keys
 from storage_core.read.key_groups import sorted_distinct
 
 _MOST_COMMITS = 512

@@ -18,15 +18,15 @@ from weakref import WeakValueDictionary
 import pyarrow as pa
 
 from storage_core import ambient
+from storage_core.datafiles.parquet import ROW_GROUP_ROWS
 from storage_core.errors import LakehouseError, NotFound
 from storage_core.files.cache import MAPPED, BoundedCache, lookup_shelves
 from storage_core.files.store import Store
 from storage_core.format.layout import MissingFile
-from storage_core.format.parquet import ROW_GROUP_ROWS
 from storage_core.format.schema import INSERT, TableSchema
 from storage_core.history.view import View
 from storage_core.lookup.advance import Advance, as_records, plan_advance, state_of
-from storage_core.lookup.matching import firsts
+from storage_core.lookup.probe import firsts
 from storage_core.lookup.segment import Damaged, Segment, Shape, State, TooLarge, write_segment
 from storage_core.lookup.stack import Stack
 from storage_core.lsm.bucket import Bucket

@@ -10,21 +10,21 @@ import pyarrow as pa
 from storage_core.errors import InvalidInput
 from storage_core.files.cache import lookup_shelves
 from storage_core.format.entries import Place
-from storage_core.format.hashing import hash_row
+from storage_core.format.key_hash import hash_row
 from storage_core.format.schema import KIND
-from storage_core.format.types import FLOATS
-from storage_core.format.values import stored_row
 from storage_core.history.history import History
 from storage_core.history.view import View
 from storage_core.lookup.copies import Copy, digest
-from storage_core.lookup.matching import Matches, firsts, match, together
+from storage_core.lookup.probe import Matches, firsts, match, together
 from storage_core.lookup.routes import Routes
 from storage_core.lookup.segment import Damaged, Shape
 from storage_core.lsm.bucket import Bucket
 from storage_core.lsm.reader import BucketReader, may_hold_keys
-from storage_core.merge.ordering import Indices
+from storage_core.merge.key_order import Indices
 from storage_core.read.key_groups import sorted_distinct
 from storage_core.tasks import on_threads
+from storage_core.types.datatypes import FLOATS
+from storage_core.types.values import stored_row
 
 _FINDERS_KEPT = 8
 

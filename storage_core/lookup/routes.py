@@ -7,13 +7,13 @@ import pyarrow as pa
 
 from storage_core.format.binary_row import EMPTY_ROW, encode_row
 from storage_core.format.entries import HASH_INDEX
-from storage_core.format.hashing import fixed_buckets, hash_keys, hash_row
 from storage_core.format.index_files import holds, read_hashes
-from storage_core.format.values import stored_row
+from storage_core.format.key_hash import fixed_buckets, hash_keys, hash_row
 from storage_core.history.view import View
 from storage_core.lsm.bucket import Bucket
-from storage_core.merge.ordering import Indices
+from storage_core.merge.key_order import Indices
 from storage_core.read.key_groups import by_partition
+from storage_core.types.values import stored_row
 
 
 class Routes:

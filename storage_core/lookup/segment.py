@@ -21,11 +21,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from storage_core.format.hashing import Hashes, hash_columns
-from storage_core.format.types import Type
-from storage_core.format.values import Row, stored
-from storage_core.lookup.matching import Matches, spans, together
-from storage_core.merge.ordering import Indices
+from storage_core.format.key_hash import Hashes, hash_columns
+from storage_core.lookup.probe import Matches, spans, together
+from storage_core.merge.key_order import Indices
+from storage_core.types.datatypes import Type
+from storage_core.types.values import Row, stored
 
 _BLOCK_ROWS = 65_536
 _ALIGNMENT = 64

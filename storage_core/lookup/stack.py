@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from storage_core.format.hashing import Hashes
+from storage_core.format.key_hash import Hashes
 from storage_core.format.schema import KIND
-from storage_core.format.values import Row
-from storage_core.lookup.matching import Matches, firsts, together
+from storage_core.lookup.probe import Matches, firsts, together
 from storage_core.lookup.segment import Segment, State
 from storage_core.merge.engine import kinds_of, retracts
+from storage_core.types.values import Row
 
 _FOLD_RATIO = 4
 _FOLD_BYTES = 64 << 20

@@ -8,8 +8,8 @@ from itertools import groupby, pairwise
 from storage_core.format.binary_row import decode_row
 from storage_core.format.entries import DELETION_VECTORS, DataFile, Entry, IndexFile, Place, VectorRange
 from storage_core.format.schema import TableSchema
-from storage_core.format.values import Row
-from storage_core.merge.ordering import comparable_row
+from storage_core.merge.key_order import comparable_row
+from storage_core.types.values import Row
 
 # Files in key order whose ranges do not overlap.
 Run = Sequence[DataFile]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
-from storage_core.format.blob.row_ids import follows
+from storage_core.blob.row_ids import follows
 from storage_core.format.entries import DataFile
 from storage_core.format.options import Options
 from storage_core.format.schema import TableSchema

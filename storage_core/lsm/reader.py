@@ -8,18 +8,16 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from storage_core.format.data_files import DataFiles
-from storage_core.format.dictionaries import all_spelled
+from storage_core.datafiles.codec import BlockFilter
+from storage_core.datafiles.data_files import DataFiles
 from storage_core.format.entries import DataFile
-from storage_core.format.files import BlockFilter
 from storage_core.format.index_files import Positions, read_vector
 from storage_core.format.schema import KIND, SEQUENCE, TableSchema
-from storage_core.format.values import Bounds, contiguous
 from storage_core.lsm.bucket import Bucket, Run, key_range, sorted_runs
 from storage_core.lsm.windows import key_span, windows
 from storage_core.merge.engine import Engine, without_retractions
 from storage_core.merge.engines import arithmetic_of, engine_for, keeps_whole_rows
-from storage_core.merge.ordering import (
+from storage_core.merge.key_order import (
     Indices,
     comparable_row,
     find_keys,
@@ -28,6 +26,8 @@ from storage_core.merge.ordering import (
     sort_order,
 )
 from storage_core.merge.retractions import with_tombstones
+from storage_core.types.dictionaries import all_spelled
+from storage_core.types.values import Bounds, contiguous
 
 # Bookkeeping columns. Paimon reserves the first, and creation refuses the prefix of the others.
 LEVEL = "_LEVEL"

@@ -13,7 +13,7 @@ from storage_core.errors import Unavailable
 from storage_core.format.entries import Place
 from storage_core.lsm.windows import windows
 from storage_core.merge.engine import taken
-from storage_core.merge.ordering import Indices, sort_order
+from storage_core.merge.key_order import Indices, sort_order
 from storage_core.tasks import thread_count
 
 # Says which rows, by ascending position, belong in each place. None stands for all of them.

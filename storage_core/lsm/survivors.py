@@ -7,16 +7,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from storage_core.format.data_files import DataFiles
+from storage_core.datafiles.codec import BlockFilter
+from storage_core.datafiles.data_files import DataFiles
 from storage_core.format.entries import DataFile
-from storage_core.format.files import BlockFilter
 from storage_core.format.index_files import Positions
 from storage_core.format.schema import KIND
-from storage_core.format.values import contiguous
 from storage_core.lsm.bucket import Bucket
 from storage_core.lsm.reader import ROW_NUMBER, BucketReader
 from storage_core.merge.engine import without_retractions
 from storage_core.merge.engines import keeps_whole_rows
+from storage_core.types.values import contiguous
 
 _IN_WINDOW = "_lakehouse_in_window"
 

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
+from storage_core.datafiles.data_files import DataFiles
 from storage_core.errors import about
-from storage_core.format.data_files import DataFiles
 from storage_core.format.entries import DataFile
-from storage_core.format.values import Bounds
 from storage_core.lsm.bucket import Bucket, Run, sorted_runs
 from storage_core.lsm.reader import BucketReader
 from storage_core.lsm.windows import windows
 from storage_core.merge.arithmetic import Arithmetic
-from storage_core.merge.ordering import group_starts, sort_order
+from storage_core.merge.key_order import group_starts, sort_order
+from storage_core.types.values import Bounds
 
 
 def doubtful_totals(files: DataFiles, some: Sequence[DataFile], totals: Sequence[Arithmetic]) -> list[str]:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from storage_core.format.dictionaries import joined
-from storage_core.format.values import Row
-from storage_core.merge.ordering import key_at
+from storage_core.merge.key_order import key_at
+from storage_core.types.dictionaries import joined
+from storage_core.types.values import Row
 
 
 def windows(streams: Sequence[Iterable[pa.Table]], key: Sequence[str]) -> Iterator[pa.Table]:

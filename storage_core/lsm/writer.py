@@ -10,20 +10,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from storage_core import ambient
+from storage_core.blob.sources import Streams
+from storage_core.blob.writer import BlobOutput
+from storage_core.datafiles.codec import FileWriter, codec
+from storage_core.datafiles.data_files import DataFiles, file_fields
+from storage_core.datafiles.variant_files import VariantWriter, wishes
 from storage_core.errors import LakehouseError, Unavailable
 from storage_core.format.binary_row import EMPTY_ROW, encode_row
-from storage_core.format.blob.sources import Streams
-from storage_core.format.blob.writing import BlobOutput
-from storage_core.format.data_files import DataFiles, file_fields
-from storage_core.format.dictionaries import all_spelled, joined, repeats_coded, schema_for, spelled_bytes
 from storage_core.format.entries import FROM_COMPACTION, FROM_WRITE, DataFile, Place
-from storage_core.format.files import FileWriter, codec
 from storage_core.format.schema import KEY_PREFIX, SEQUENCE, TableSchema
 from storage_core.format.stats import Stats, StatsCollector
-from storage_core.format.types import arrow_schema
-from storage_core.format.values import stored_row
-from storage_core.format.variant_files import VariantWriter, wishes
 from storage_core.merge.engine import kinds_of, retracts
+from storage_core.types.datatypes import arrow_schema
+from storage_core.types.dictionaries import all_spelled, joined, repeats_coded, schema_for, spelled_bytes
+from storage_core.types.values import stored_row
 
 _BLOCK_ROWS = 131_072
 _BLOCK_BYTES = 32 << 20

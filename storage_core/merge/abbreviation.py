@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from storage_core.format.arrays import mask_of, raw_values
-from storage_core.format.words import Variable, Words, variable_of
+from storage_core.types.arrays import mask_of, raw_values
+from storage_core.types.words import Variable, Words, variable_of
 
 Digit = NDArray[np.integer[Any]]
 

@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from storage_core.errors import InvalidInput
-from storage_core.format.arrays import Column, Mask, from_raw, mask_of, raw_values
 from storage_core.format.literals import unit_range
 from storage_core.format.options import Options
-from storage_core.format.types import FLOATS, INTEGERS
-from storage_core.merge.ordering import Indices
+from storage_core.merge.key_order import Indices
 from storage_core.merge.steps import RETRACT, Aggregate, Steps
+from storage_core.types.arrays import Column, Mask, from_raw, mask_of, raw_values
+from storage_core.types.datatypes import FLOATS, INTEGERS
 
 Numbers = NDArray[Any]
 

@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from storage_core.format.arrays import Column, Mask, bitmap, bounds_of, from_raw, raw_values, valid
-from storage_core.format.types import BINARIES, TEXTS, Type, is_variant
-from storage_core.format.values import contiguous
-from storage_core.format.variant.binary import JSON_NULL, NO_KEYS
-from storage_core.format.variant.decoding import canonical
-from storage_core.merge.ordering import Indices, comparable, group_starts, sort_order
+from storage_core.merge.key_order import Indices, comparable, group_starts, sort_order
+from storage_core.types.arrays import Column, Mask, bitmap, bounds_of, from_raw, raw_values, valid
+from storage_core.types.datatypes import BINARIES, TEXTS, Type, is_variant
+from storage_core.types.values import contiguous
+from storage_core.variant_codec.binary import JSON_NULL, NO_KEYS
+from storage_core.variant_codec.decoder import canonical
 
 LOWEST = -(2**63)
 

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from storage_core.format.arrays import Column, Mask
 from storage_core.format.schema import DELETE, INSERT, KIND_FIELD, UPDATE_AFTER, UPDATE_BEFORE
-from storage_core.format.values import contiguous
 from storage_core.merge.arrays import row_codes
-from storage_core.merge.ordering import Indices, comparable, differ, group_ends, group_starts, sort_order
+from storage_core.merge.key_order import Indices, comparable, differ, group_ends, group_starts, sort_order
+from storage_core.types.arrays import Column, Mask
+from storage_core.types.values import contiguous
 
 
 def rows_equal(a: pa.Table, b: pa.Table) -> Mask:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from storage_core.errors import InvalidInput
 from storage_core.format.schema import KIND
-from storage_core.format.values import contiguous
-from storage_core.merge.ordering import Indices, group_ends
+from storage_core.merge.key_order import Indices, group_ends
+from storage_core.types.values import contiguous
 
 _LONG_STRETCH = 4096
 

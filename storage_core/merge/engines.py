@@ -6,13 +6,13 @@ from typing import Any
 from storage_core.errors import InvalidInput, suggest
 from storage_core.format.options import Option, Options, Setting
 from storage_core.format.schema import TableSchema
-from storage_core.format.types import TEXTS, Field
+from storage_core.merge.aggregation import Aggregation, Folding
 from storage_core.merge.arithmetic import Arithmetic
 from storage_core.merge.engine import Deduplicate, Engine, FirstRow
-from storage_core.merge.folding import Aggregation, Folding
 from storage_core.merge.functions import FUNCTIONS, function_named
 from storage_core.merge.partial import PartialUpdate
 from storage_core.merge.steps import Aggregate
+from storage_core.types.datatypes import TEXTS, Field
 
 _FOLDING = ("partial-update", "aggregation")
 _ANY = ("deduplicate", "first-row", *_FOLDING)

@@ -2,12 +2,12 @@
 
 from storage_core.errors import InvalidInput, Unsupported, suggest
 from storage_core.format.options import Options
-from storage_core.format.types import Field
 from storage_core.merge.arithmetic import Product, Sum
 from storage_core.merge.gathers import Collect, MergeMap, MergeMapByTime, NestedPartialUpdate, NestedUpdate
 from storage_core.merge.picks import Extreme, FirstNonNull, FirstValue, LastNonNull, LastValue
 from storage_core.merge.steps import Aggregate
 from storage_core.merge.stepwise import Bitmap32, ListAgg
+from storage_core.types.datatypes import Field
 
 LAST_VALUE = "last_value"
 LAST_NON_NULL = "last_non_null_value"

@@ -13,14 +13,14 @@ import numpy as np
 import pyarrow as pa
 
 from storage_core.errors import suggest
-from storage_core.format.arrays import Column, Mask, valid
 from storage_core.format.options import Options
-from storage_core.format.types import TEXTS, Field, Type
-from storage_core.format.values import contiguous
 from storage_core.merge.arrays import elements, lists_of, offsets_of, ranks, row_codes, take_or_null
-from storage_core.merge.ordering import Indices
+from storage_core.merge.key_order import Indices
 from storage_core.merge.steps import ADD, ADD_OLDER, Aggregate, Steps
 from storage_core.merge.stepwise import step_by_step
+from storage_core.types.arrays import Column, Mask, valid
+from storage_core.types.datatypes import TEXTS, Field, Type
+from storage_core.types.values import contiguous
 
 # One array or map: the positions of its elements, as written or by the code of what identifies them.
 Held: TypeAlias = list[int] | dict[int, int]

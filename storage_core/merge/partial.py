@@ -7,16 +7,16 @@ import numpy as np
 import pyarrow as pa
 
 from storage_core.errors import InvalidInput, suggest
-from storage_core.format.arrays import Mask, valid
 from storage_core.format.option_values import names
 from storage_core.format.options import Options
 from storage_core.format.schema import DELETE, TableSchema
+from storage_core.merge.aggregation import Folding, Kinds
 from storage_core.merge.arrays import LOWEST, ranks
 from storage_core.merge.engine import kinds_of, retracts
-from storage_core.merge.folding import Folding, Kinds
 from storage_core.merge.functions import LAST_NON_NULL, LAST_VALUE, aggregate_for, chosen_function
-from storage_core.merge.ordering import Indices
+from storage_core.merge.key_order import Indices
 from storage_core.merge.steps import ADD_OLDER, RETRACT, Steps
+from storage_core.types.arrays import Mask, valid
 
 _REMOVE_ON_DELETE = Options.partial_remove_on_delete.key
 _REMOVE_ON_GROUP = Options.partial_remove_on_group.key

@@ -3,11 +3,11 @@
 import numpy as np
 import pyarrow as pa
 
-from storage_core.format.arrays import Column, Mask, valid
 from storage_core.format.options import Options
 from storage_core.merge.arrays import LOWEST, ranks, take_or_null
-from storage_core.merge.ordering import Indices
+from storage_core.merge.key_order import Indices
 from storage_core.merge.steps import ADD, ADD_OLDER, Aggregate, Folded, Steps
+from storage_core.types.arrays import Column, Mask, valid
 
 
 class LastValue(Aggregate):

@@ -5,16 +5,16 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow as pa
 
-from storage_core.format.arrays import Mask
-from storage_core.format.dictionaries import all_spelled
 from storage_core.format.schema import DELETE, INSERT, KIND, KIND_FIELD, UPDATE_BEFORE, TableSchema
+from storage_core.merge.aggregation import Aggregation, Folding, Kinds
 from storage_core.merge.arrays import filled, take_or_null
 from storage_core.merge.engine import Engine, kinds_of, retracts, without_retractions
 from storage_core.merge.engines import arithmetic_of, engine_for
-from storage_core.merge.folding import Aggregation, Folding, Kinds
-from storage_core.merge.ordering import Indices, group_starts
+from storage_core.merge.key_order import Indices, group_starts
 from storage_core.merge.partial import PartialUpdate
 from storage_core.merge.steps import Steps
+from storage_core.types.arrays import Mask
+from storage_core.types.dictionaries import all_spelled
 
 
 def remembers_retractions(schema: TableSchema) -> bool:

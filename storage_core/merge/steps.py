@@ -9,10 +9,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from storage_core.errors import InvalidInput
-from storage_core.format.arrays import Column, Mask, valid
 from storage_core.format.options import Options
-from storage_core.format.types import Field
-from storage_core.merge.ordering import Indices
+from storage_core.merge.key_order import Indices
+from storage_core.types.arrays import Column, Mask, valid
+from storage_core.types.datatypes import Field
 
 # ADD aggregates a value and RETRACT takes one back. ADD_OLDER adds a value whose sequence group says that it
 # came before those held, so the operands swap.

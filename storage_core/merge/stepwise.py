@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyroaring import BitMap
 
-from storage_core.format.arrays import Column, Mask, mask_of
 from storage_core.format.options import Options
-from storage_core.format.types import MAX_LENGTH
-from storage_core.format.values import contiguous
 from storage_core.merge.arrays import lists_of, offsets_of
 from storage_core.merge.steps import ADD, ADD_OLDER, Aggregate, Steps
+from storage_core.types.arrays import Column, Mask, mask_of
+from storage_core.types.datatypes import MAX_LENGTH
+from storage_core.types.values import contiguous
 
 T = TypeVar("T")
 

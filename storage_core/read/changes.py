@@ -16,7 +16,6 @@ from storage_core.errors import InvalidInput, Unsupported, about
 from storage_core.format.entries import DataFile, Entry, Place
 from storage_core.format.schema import DELETE, INSERT, KIND, KIND_NAMES, ROW_KIND, TableSchema
 from storage_core.format.snapshot import Snapshot
-from storage_core.format.types import arrow_schema
 from storage_core.history.carried import changed_data, data_version
 from storage_core.history.history import History
 from storage_core.history.manifests import load_entries
@@ -28,6 +27,7 @@ from storage_core.merge.diff import diff_by_key, diff_multisets
 from storage_core.read.blocks import BlockTask, collect, stream
 from storage_core.read.key_groups import sorted_distinct
 from storage_core.read.scan import chosen_columns
+from storage_core.types.datatypes import arrow_schema
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import pyarrow as pa
 
 from storage_core.format.binary_row import encode_row
 from storage_core.format.schema import TableSchema
-from storage_core.format.values import stored_row
-from storage_core.merge.ordering import Indices, group_ends, group_starts, sort_order
+from storage_core.merge.key_order import Indices, group_ends, group_starts, sort_order
+from storage_core.types.values import stored_row
 
 
 def by_partition(rows: pa.Table, schema: TableSchema) -> Iterator[tuple[bytes, Indices | None]]:

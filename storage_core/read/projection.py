@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
+from storage_core.datafiles.paths import Path, resolve, split_path
 from storage_core.errors import InvalidInput
-from storage_core.format.paths import Path, resolve, split_path
 from storage_core.format.schema import TableSchema
-from storage_core.format.types import Type
-from storage_core.format.values import contiguous
-from storage_core.format.variant.decoding import to_json
+from storage_core.types.datatypes import Type
+from storage_core.types.values import contiguous
+from storage_core.variant_codec.decoder import to_json
 
 
 @dataclass(frozen=True)

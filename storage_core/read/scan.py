@@ -8,24 +8,24 @@ from itertools import product
 
 import pyarrow as pa
 
+from storage_core.datafiles.paths import Path
+from storage_core.datafiles.read_paths import record
 from storage_core.errors import InvalidInput
+from storage_core.expr.predicate import Predicate, part_on, passes
 from storage_core.format.entries import DataFile
-from storage_core.format.hashing import fixed_buckets
+from storage_core.format.key_hash import fixed_buckets
 from storage_core.format.partitions import partition_table
-from storage_core.format.paths import Path
-from storage_core.format.read_paths import record
 from storage_core.format.schema import TableSchema
 from storage_core.format.snapshot import Snapshot
-from storage_core.format.types import FLOATS, arrow_schema
-from storage_core.format.values import to_array
 from storage_core.history.view import View
 from storage_core.lsm.bucket import Bucket, in_write_order, sections
 from storage_core.merge.engines import keeps_whole_rows
 from storage_core.read.blocks import collect, stream
-from storage_core.read.predicate import Predicate, part_on, passes
 from storage_core.read.projection import Picked, projection
 from storage_core.read.splits import Split, SplitReader, by_key
 from storage_core.tasks import on_threads
+from storage_core.types.datatypes import FLOATS, arrow_schema
+from storage_core.types.values import to_array
 
 _MAX_BUCKET_KEYS = 10_000
 
@@ -114,7 +114,7 @@ def parse_filter(where: str | None, schema: TableSchema) -> Predicate | None:
     """The predicate of a `where`, if there is one."""
     if where is None:
         return None
-    from storage_core.read.where import parse_where  # sqlglot is slow to import
+    from storage_core.expr.where import parse_where  # sqlglot is slow to import
 
     return parse_where(where, schema)
 

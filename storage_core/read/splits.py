@@ -6,21 +6,21 @@ from functools import partial
 
 import pyarrow as pa
 
+from storage_core.datafiles.codec import Known
+from storage_core.datafiles.paths import Path
 from storage_core.errors import about
+from storage_core.expr.predicate import Inner, Predicate, passes
 from storage_core.format.entries import DataFile
-from storage_core.format.files import Known
 from storage_core.format.index_files import Positions
-from storage_core.format.paths import Path
 from storage_core.format.schema import TableSchema
-from storage_core.format.types import Field
-from storage_core.format.values import Bounds
 from storage_core.history.view import View
 from storage_core.lsm.bucket import Bucket
 from storage_core.lsm.reader import BucketReader
 from storage_core.lsm.survivors import superseded
 from storage_core.merge.engines import keeps_whole_rows
-from storage_core.read.predicate import Inner, Predicate, passes
 from storage_core.read.projection import Picked, refuse_misfits
+from storage_core.types.datatypes import Field
+from storage_core.types.values import Bounds
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from storage_core.datafiles.codec import suffix_of
 from storage_core.errors import NotFound, suggest
 from storage_core.format.binary_row import decode_row
 from storage_core.format.entries import DataFile
-from storage_core.format.files import suffix_of
 from storage_core.format.partitions import describe
 from storage_core.format.schema import INSERT, KIND, KIND_NAMES
 from storage_core.format.snapshot import Snapshot, document
-from storage_core.format.type_text import parse_columns
-from storage_core.format.types import arrow_schema
-from storage_core.format.values import to_python
 from storage_core.history.branches import branch_names
 from storage_core.history.consumers import user_consumers
 from storage_core.history.history import History
@@ -29,6 +26,9 @@ from storage_core.lsm.reader import BucketReader
 from storage_core.lsm.writer import is_small
 from storage_core.read.scan import Scan, plan_scan, splits_of
 from storage_core.read.splits import Split, SplitReader
+from storage_core.types.datatypes import arrow_schema
+from storage_core.types.parser import parse_columns
+from storage_core.types.values import to_python
 
 _TIME = "TIMESTAMP(3) WITH LOCAL TIME ZONE"
 _TOTALS = f"record_count BIGINT, file_size_in_bytes BIGINT, file_count BIGINT, last_update_time {_TIME}"

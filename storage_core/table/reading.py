@@ -6,9 +6,9 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
+from storage_core.blob.files import Descriptor
+from storage_core.blob.reader import Blobs
 from storage_core.errors import InvalidInput
-from storage_core.format.blob.files import Descriptor
-from storage_core.format.blob.reading import Blobs
 from storage_core.read.changes import plan_changelog, plan_changes
 from storage_core.read.follow import Cursor, Update, follow
 from storage_core.read.scan import chosen_columns, plan_scan

@@ -4,12 +4,21 @@ from datetime import timedelta
 from functools import partial
 
 from storage_core.compact import compaction
-from storage_core.compact.reshredding import plan_reshredding
-from storage_core.format.variant_files import wishes
+from storage_core.compact.reshred import plan_reshredding
+from storage_core.datafiles.variant_files import wishes
 from storage_core.history.commit import Commit, summed
 from storage_core.history.snapshots import LostSnapshot
 from storage_core.history.view import View
 from storage_core.lsm.bucket import Bucket
+from storage_core.maintenance import (
+    deletion,
+    expiry,
+    hash_indexes,
+    orphans,
+    partitions,
+    tag_policy,
+    verification,
+)
 from storage_core.read.scan import buckets_where, partition_filter
 from storage_core.table.base import named
 from storage_core.table.buffering import Buffering
@@ -18,7 +27,6 @@ from storage_core.table.showing import Showing
 from storage_core.table.versions import Versions
 from storage_core.table.writing import Writing
 from storage_core.tasks import Runner, on_threads
-from storage_core.upkeep import deletion, expiry, hash_indexes, orphans, partitions, tag_policy, verification
 from storage_core.write.rescale import rescale
 from storage_core.write.widen import finish_widening
 

@@ -16,7 +16,7 @@ from storage_core.history.restore import give_up_lost, restore
 from storage_core.history.view import View
 from storage_core.table.base import TableBase, named
 from storage_core.tasks import on_threads
-from storage_core.write.committing import settle
+from storage_core.write.committer import settle
 from storage_core.write.widen import rewritten
 
 

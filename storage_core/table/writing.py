@@ -13,13 +13,13 @@ from storage_core.history.carried import Progress
 from storage_core.history.commit import Commit
 from storage_core.history.evolve import evolve
 from storage_core.history.history import History
+from storage_core.maintenance.tag_policy import maintain_tags
 from storage_core.table.base import TableBase, named
 from storage_core.tasks import on_threads
-from storage_core.upkeep.tag_policy import maintain_tags
-from storage_core.write.committing import commit_write
+from storage_core.write.blob_streams import run_with_streams
+from storage_core.write.committer import commit_write
 from storage_core.write.conform import as_reader
 from storage_core.write.plan import WritePlan, plan_write
-from storage_core.write.streaming import run_with_streams
 
 log = logging.getLogger("storage_core")
 

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from storage_core.format.types import FLOATS
 from storage_core.history.view import View
 from storage_core.lsm.bucket import sorted_runs
 from storage_core.lsm.totals import magnitudes
 from storage_core.merge.arithmetic import Arithmetic
+from storage_core.types.datatypes import FLOATS
 from storage_core.wal.frames import Batch
 from storage_core.wal.overlay import Overlaid
 

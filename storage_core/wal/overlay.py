@@ -11,19 +11,19 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from storage_core import ambient
+from storage_core.datafiles.codec import BlockFilter
 from storage_core.files.store import FileInfo, Store
 from storage_core.format.entries import Entry, IndexFile
-from storage_core.format.files import BlockFilter
 from storage_core.format.schema_files import SchemaFiles
-from storage_core.history.choosing import Choice
 from storage_core.history.commit import Origin
+from storage_core.history.partition_filter import Choice
 from storage_core.history.view import View
 from storage_core.tasks import on_threads
 from storage_core.wal.frames import Batch
 from storage_core.wal.records import commits
-from storage_core.write.landing import Landing
 from storage_core.write.plan import WritePlan
-from storage_core.write.staging import Stager
+from storage_core.write.rebase import Landing
+from storage_core.write.stager import Stager
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
+from storage_core.datafiles.codec import codec
+from storage_core.datafiles.evolution import evolved
 from storage_core.errors import CommitConflict, InvalidInput
-from storage_core.format.evolution import evolved
 from storage_core.format.features import check_writable
-from storage_core.format.files import codec
 from storage_core.format.layout import MissingFile
 from storage_core.format.partitions import check_folders
 from storage_core.format.schema import KIND, KIND_FIELD, TableSchema
@@ -18,7 +18,7 @@ from storage_core.history.view import View
 from storage_core.lsm.reader import merge_order
 from storage_core.merge.engine import kinds_of, retracts
 from storage_core.merge.engines import arithmetic_of, engine_for
-from storage_core.merge.ordering import comparable, group_starts, sort_order
+from storage_core.merge.key_order import comparable, group_starts, sort_order
 from storage_core.merge.retractions import write_runs
 from storage_core.wal.frames import Batch
 from storage_core.write.conform import POSITION, check_columns, conformed

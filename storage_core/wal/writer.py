@@ -28,7 +28,7 @@ from storage_core.history.view import View
 from storage_core.lookup.finder import Finder
 from storage_core.read.scan import chosen_columns, plan_scan
 from storage_core.wal.buffer import Buffer
-from storage_core.wal.flushing import Flusher, last_position, mark_at
+from storage_core.wal.flush import Flusher, last_position, mark_at
 from storage_core.wal.frames import Batch
 from storage_core.wal.headroom import Headroom
 from storage_core.wal.log import Log

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from storage_core.errors import SnapshotExpired
 from storage_core.format.entries import HASH_INDEX, Place
-from storage_core.format.hashing import Hashes, fixed_buckets, hash_keys
 from storage_core.format.index_files import holds, read_hashes
-from storage_core.format.values import contiguous
+from storage_core.format.key_hash import Hashes, fixed_buckets, hash_keys
 from storage_core.history.view import View
-from storage_core.merge.ordering import Indices
+from storage_core.merge.key_order import Indices
 from storage_core.read.key_groups import by_partition
+from storage_core.types.values import contiguous
 
 Numbers = NDArray[np.int32]
 

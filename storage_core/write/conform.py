@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 from storage_core.errors import InvalidInput
 from storage_core.format.literals import default_of
 from storage_core.format.schema import INSERT, KIND_FIELD, KIND_NAMES, ROW_KIND, UPDATE_BEFORE, TableSchema
-from storage_core.format.types import STRING, Field, arrow_schema
-from storage_core.format.values import contiguous
 from storage_core.merge.arrays import filled
 from storage_core.merge.engine import retracts
-from storage_core.write.casting import cast_column, match_names, require_values
+from storage_core.types.datatypes import STRING, Field, arrow_schema
+from storage_core.types.values import contiguous
+from storage_core.write.casts import cast_column, match_names, require_values
 from storage_core.write.defaults import UNNAMED, conditional_defaults, unnamed
 
 # An int64 column that orders the rows of one key where their arrival does not, as after a shuffle.

@@ -7,19 +7,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from storage_core.format.arrays import mask_of
 from storage_core.format.literals import default_of
 from storage_core.format.schema import SEQUENCE, TableSchema
-from storage_core.format.types import Field
-from storage_core.format.values import contiguous
 from storage_core.lsm.reader import BucketReader, merge_order
+from storage_core.merge.aggregation import Folding
 from storage_core.merge.arrays import take_or_null
 from storage_core.merge.engine import kinds_of, retracts
 from storage_core.merge.engines import keeps_whole_rows
-from storage_core.merge.folding import Folding
-from storage_core.merge.ordering import group_starts
+from storage_core.merge.key_order import group_starts
 from storage_core.merge.partial import Group, PartialUpdate
 from storage_core.merge.steps import Steps
+from storage_core.types.arrays import mask_of
+from storage_core.types.datatypes import Field
+from storage_core.types.values import contiguous
 
 # Which columns of a record hold their default only because it did not name them, as ",3,7," by field id.
 UNNAMED = "_lakehouse_unnamed"

@@ -10,8 +10,9 @@ from typing import Literal
 import pyarrow as pa
 
 from storage_core import ambient
+from storage_core.blob.sources import Streams
 from storage_core.errors import InvalidInput, SnapshotExpired, about
-from storage_core.format.blob.sources import Streams
+from storage_core.expr.predicate import Predicate
 from storage_core.format.features import check_writable
 from storage_core.format.materialized import check_write
 from storage_core.format.partitions import check_folders, describe, is_overlong, partition_table
@@ -24,10 +25,9 @@ from storage_core.history.view import View
 from storage_core.merge.engines import engine_for
 from storage_core.read.blocks import gathered
 from storage_core.read.key_groups import by_partition
-from storage_core.read.predicate import Predicate
 from storage_core.read.scan import matching_partitions, partition_filter
 from storage_core.write.conform import cast_columns, check_columns, conformed
-from storage_core.write.staging import Staged, Stager
+from storage_core.write.stager import Staged, Stager
 
 # Sequence numbers are milliseconds shifted by this many bits, which leaves room for a write's tasks.
 TASK_BITS = 20

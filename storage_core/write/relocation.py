@@ -8,16 +8,16 @@ import pyarrow as pa
 from storage_core.errors import InvalidInput, SnapshotExpired
 from storage_core.format.partitions import describe
 from storage_core.format.schema import DELETE, KIND_FIELD
-from storage_core.format.values import contiguous, stored_row, to_python
 from storage_core.history.view import View
 from storage_core.lsm.bucket import Bucket
 from storage_core.lsm.reader import BucketReader, constant
+from storage_core.merge.aggregation import Folding
 from storage_core.merge.engine import kinds_of, retracts
 from storage_core.merge.engines import engine_for
-from storage_core.merge.folding import Folding
-from storage_core.merge.ordering import Indices, find_keys, group_starts
+from storage_core.merge.key_order import Indices, find_keys, group_starts
 from storage_core.merge.steps import Steps
 from storage_core.read.key_groups import by_partition, sorted_distinct
+from storage_core.types.values import contiguous, stored_row, to_python
 from storage_core.write.buckets import BUCKET, UNMATCHED, Room
 from storage_core.write.defaults import UNNAMED
 

@@ -20,9 +20,9 @@ from storage_core.lsm.reader import BucketReader
 from storage_core.read.scan import buckets_where, partition_filter, splits_of
 from storage_core.read.splits import SplitReader
 from storage_core.tasks import Runner
-from storage_core.write.landing import lifted
 from storage_core.write.plan import TASK_BITS
-from storage_core.write.staging import Staged, Stager
+from storage_core.write.rebase import lifted
+from storage_core.write.stager import Staged, Stager
 
 _ATTEMPTS = 5
 

@@ -4,11 +4,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from storage_core.errors import InvalidInput
-from storage_core.format.types import CHECKED_VARIANT, VARIANT_ARROW, is_any_text, is_variant
-from storage_core.format.values import contiguous
-from storage_core.format.variant import decoding, encoding
-from storage_core.format.variant.binary import Malformed
-from storage_core.format.variant.buffers import pieces
+from storage_core.types.datatypes import CHECKED_VARIANT, VARIANT_ARROW, is_any_text, is_variant
+from storage_core.types.values import contiguous
+from storage_core.variant_codec import decoder, encoder
+from storage_core.variant_codec.binary import Malformed
+from storage_core.variant_codec.buffers import pieces
 
 
 def cast_variants(values: pa.Array, name: str, first_row: int | None) -> pa.Array:
@@ -26,7 +26,7 @@ def cast_variants(values: pa.Array, name: str, first_row: int | None) -> pa.Arra
     variants = as_variants(values)
     for start, piece in () if values.type.equals(CHECKED_VARIANT, check_metadata=True) else pieces(variants):
         try:
-            decoding.check(piece)
+            decoder.check(piece)
         except Malformed as error:
             row = None if first_row is None or error.row is None else first_row + start + error.row
             raise InvalidInput(f"{subject}{'' if row is None else f'in row {row}, '}{error}.") from None
@@ -46,7 +46,7 @@ def parsed(
     """A variant for each JSON text. One that is refused is an error if `strict`, and else null."""
     chunks = []
     for start, piece in pieces(texts):
-        chunk, refusals = encoding.from_json(piece)
+        chunk, refusals = encoder.from_json(piece)
         if refusals and strict:
             row = min(refusals)
             beginning = piece[row].as_buffer()[:40].to_pybytes().decode(errors="replace")

@@ -19,7 +19,6 @@ from storage_core.format.index_files import write_hashes
 from storage_core.format.options import Options
 from storage_core.format.schema import TableSchema
 from storage_core.format.snapshot import to_millis
-from storage_core.format.types import Type
 from storage_core.history.alter import publish_schema, with_types
 from storage_core.history.carried import carried_at, data_version
 from storage_core.history.commit import Change, Origin, commit
@@ -28,10 +27,11 @@ from storage_core.history.key_types import retyped
 from storage_core.history.view import View
 from storage_core.lsm.bucket import Bucket
 from storage_core.tasks import Runner, on_threads
-from storage_core.write.landing import lifted
+from storage_core.types.datatypes import Type
 from storage_core.write.plan import TASK_BITS
+from storage_core.write.rebase import lifted
 from storage_core.write.rescale import _rewrite
-from storage_core.write.staging import Staged, Stager
+from storage_core.write.stager import Staged, Stager
 
 
 def widen_key(history: History, types: Mapping[str, Type], runner: Runner) -> None:

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from storage_core.read.sql_text import literal
+from storage_core.expr.sql_text import literal
 from tests.support.java import JavaPaimon
 from tests.support.java_values import arrow_type, paimon_type
 from tests.support.samples import SCALARS, exact, format_options, samples_for, wide

@@ -2,7 +2,8 @@
 
 import pickle
 
-from storage_core.format import manifest, parquet
+from storage_core.datafiles import parquet
+from storage_core.format import manifest
 from storage_core.lsm import picker
 
 

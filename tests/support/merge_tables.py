@@ -10,8 +10,8 @@ from pyroaring import BitMap
 
 from storage_core.format.options import Options
 from storage_core.format.schema import TableSchema
-from storage_core.format.type_text import parse_type
-from storage_core.format.types import Field
+from storage_core.types.datatypes import Field
+from storage_core.types.parser import parse_type
 from tests.support.merge_model import RETRACTING
 
 LINES = "ARRAY<ROW<line INT, item STRING, ver INT>>"

@@ -7,9 +7,9 @@ from contextlib import closing
 
 from lakehouse_assets import cdc
 from lakehouse_assets.cdc import databases
-from lakehouse_assets.cdc.databases import following
+from lakehouse_assets.cdc.api import make_job
+from lakehouse_assets.cdc.databases import follower
 from lakehouse_assets.cdc.databases.state import Stored
-from lakehouse_assets.cdc.door import make_job
 from tests.support.forks import Forks
 
 KILLS = int(os.environ.get("LAKEHOUSE_TEST_KILLS", "20"))
@@ -73,7 +73,7 @@ def _sync(catalog, url, tables, arguments):
 
 
 def _follow(catalog, url, tables, arguments):
-    following.SURVEY_SECONDS, following.RELEASE_SECONDS = 0.2, 0.1
+    follower.SURVEY_SECONDS, follower.RELEASE_SECONDS = 0.2, 0.1
     with closing(databases.follow(make_job(catalog, url, "ods", tables, **arguments), 0.03)) as rounds:
         for results in rounds:
             _succeeded(results)

@@ -73,7 +73,7 @@ class Served:
 @pytest.fixture
 def serve(tmp_path):
     """Starts servers, by default on the folder of the `catalog` fixture. They end with the test."""
-    from storage_core.catalog.server.serving import Server, Settings
+    from storage_core.catalog.server.listener import Server, Settings
 
     servers = []
 

@@ -13,7 +13,9 @@ KINDS = ("+I", "-U", "+U", "-D")
 
 def opened(url):
     address = parse(url)
-    return closing(importlib.import_module(f"lakehouse_assets.cdc.{address.kind}").connect(address, "test"))
+    return closing(
+        importlib.import_module(f"lakehouse_assets.cdc.sources.{address.kind}").connect(address, "test")
+    )
 
 
 class Watcher:

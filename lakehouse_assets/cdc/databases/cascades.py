@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from lakehouse_assets.cdc.databases import suspects
-from lakehouse_assets.cdc.databases.intake import Intake, Tap
-from lakehouse_assets.cdc.databases.loading import still_has
+from lakehouse_assets.cdc.databases.change_buffer import Intake, Tap
+from lakehouse_assets.cdc.databases.loader import still_has
 from lakehouse_assets.cdc.databases.mirror import MustReload
 from lakehouse_assets.cdc.databases.protocol import (
     Cascaded,
@@ -31,7 +31,7 @@ from lakehouse_assets.cdc.spec import Origin
 from storage_core.engine import definition
 from storage_core.errors import NotFound
 from storage_core.format.schema import DELETE, UPDATE_BEFORE
-from storage_core.merge.ordering import find_keys
+from storage_core.merge.key_order import find_keys
 
 _DECODE_BYTES = 4 << 20
 _ROUNDS = 10  # of reading on for a table with no key, each of which may bring more cascades

@@ -24,8 +24,8 @@ from storage_core import Table
 from storage_core.engine import definition
 from storage_core.errors import CommitConflict, InvalidInput
 from storage_core.format.schema import ROW_KIND, TableSchema
-from storage_core.format.type_text import parse_type
-from storage_core.format.types import Field, Type, arrow_schema, widens
+from storage_core.types.datatypes import Field, Type, arrow_schema, widens
+from storage_core.types.parser import parse_type
 
 
 def fit(mirror: Mirror, feed: Feed, more: Iterable[Field] = (), *, afresh: bool = False) -> Layout:

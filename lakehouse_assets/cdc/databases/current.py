@@ -12,7 +12,7 @@ from lakehouse_assets.cdc.databases.protocol import Database, Decoded, Decoder
 from lakehouse_assets.cdc.decode.tokens import BadRow
 from storage_core.errors import InvalidInput
 from storage_core.format.schema import DELETE, UPDATE_AFTER
-from storage_core.merge.ordering import find_keys
+from storage_core.merge.key_order import find_keys
 
 _CHUNK_ROWS = 1_000_000
 

@@ -15,7 +15,7 @@ from lakehouse_assets.cdc.unfit import owner_of
 from storage_core.engine import definition, widen_key
 from storage_core.errors import InvalidInput
 from storage_core.format.schema import TableSchema
-from storage_core.format.types import STRING, TEXTS, Field, Type, widens
+from storage_core.types.datatypes import STRING, TEXTS, Field, Type, widens
 
 _BIGINT, _DOUBLE = Type("BIGINT"), Type("DOUBLE")
 

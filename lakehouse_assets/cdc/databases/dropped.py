@@ -12,7 +12,7 @@ from lakehouse_assets.cdc.spec import TableSpec, excludes
 from storage_core import Table
 from storage_core.engine import definition
 from storage_core.format.schema import TableSchema
-from storage_core.merge.ordering import find_keys
+from storage_core.merge.key_order import find_keys
 
 
 @dataclass(frozen=True)

@@ -14,15 +14,15 @@ import pyarrow as pa
 
 from lakehouse_assets.cdc import order
 from lakehouse_assets.cdc.databases.mirror import MustReload
-from lakehouse_assets.cdc.databases.pending import Pending
+from lakehouse_assets.cdc.databases.spool import Pending
 from lakehouse_assets.cdc.databases.uniqueness import running_counts
 from lakehouse_assets.cdc.decode.tokens import Ints
 from lakehouse_assets.cdc.digest import COUNT, Digest
 from storage_core import Table
 from storage_core.format.schema import DELETE
-from storage_core.format.type_text import parse_type
-from storage_core.format.types import Field
-from storage_core.merge.ordering import find_keys
+from storage_core.merge.key_order import find_keys
+from storage_core.types.datatypes import Field
+from storage_core.types.parser import parse_type
 
 HASH, COPY = KEY = ("_row_hash", "_row_copy")
 FIELDS = (Field(-1, HASH, parse_type("BYTES")), Field(-1, COPY, parse_type("BIGINT")))

@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 from lakehouse_assets.cdc.results import Finding
 from lakehouse_assets.cdc.spec import Origin, qualified
 from storage_core.errors import LakehouseError, NotFound, Unavailable, Unsupported
-from storage_core.format.type_text import parse_type
-from storage_core.format.types import Type
+from storage_core.types.datatypes import Type
+from storage_core.types.parser import parse_type
 
 # A place in the log, between two transactions. Positions sort as text in the order of the log, so numbers are
 # padded. Whatever else is needed to resume, such as a GTID set, follows the part that sorts. They are stored.

@@ -54,7 +54,7 @@ class Settings:
 
     def connect(self, reader: str) -> Database:
         """The source, for a reader of this name."""
-        package = importlib.import_module(f"lakehouse_assets.cdc.{self.address.kind}")
+        package = importlib.import_module(f"lakehouse_assets.cdc.sources.{self.address.kind}")
         database: Database = package.connect(self.address, reader)
         return database
 

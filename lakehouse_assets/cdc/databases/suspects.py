@@ -17,8 +17,8 @@ import pyarrow.compute as pc
 
 from lakehouse_assets.cdc import checksums, order, unfit
 from lakehouse_assets.cdc.databases import keyless
+from lakehouse_assets.cdc.databases.change_buffer import Intake, Tap
 from lakehouse_assets.cdc.databases.current import conformed, rows_now
-from lakehouse_assets.cdc.databases.intake import Intake, Tap
 from lakehouse_assets.cdc.databases.layout import Layout
 from lakehouse_assets.cdc.databases.mirror import MustReload
 from lakehouse_assets.cdc.databases.protocol import Column, Database, Decoded, ForeignKey, Position
@@ -26,9 +26,9 @@ from lakehouse_assets.cdc.decode.tokens import Mask
 from lakehouse_assets.cdc.digest import Digest, per_key
 from storage_core.engine import definition
 from storage_core.errors import InvalidInput
+from storage_core.expr.sql_text import identifier
 from storage_core.format.schema import DELETE, INSERT, UPDATE_AFTER
-from storage_core.merge.ordering import find_keys
-from storage_core.read.sql_text import identifier
+from storage_core.merge.key_order import find_keys
 
 _CHUNK_ROWS = 1_000_000
 _FETCH_ROWS = 50_000

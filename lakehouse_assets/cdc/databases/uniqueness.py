@@ -22,7 +22,7 @@ from lakehouse_assets.cdc.spec import TableSpec, qualified
 from storage_core import Table
 from storage_core.errors import InvalidInput
 from storage_core.format.schema import DELETE, INSERT
-from storage_core.merge.ordering import find_keys
+from storage_core.merge.key_order import find_keys
 
 Blocks = Callable[[], Iterable[pa.Table]]
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from lakehouse_assets.cdc.decode import numbers, values
 from lakehouse_assets.cdc.decode import tokens as tk
 from lakehouse_assets.cdc.decode.connect import Shape
-from storage_core.format.types import FLOATS, INTEGERS, STRING, TEXTS, Type, widens
+from storage_core.types.datatypes import FLOATS, INTEGERS, STRING, TEXTS, Type, widens
 
 BIGINT, DOUBLE = numbers.BIGINT, Type("DOUBLE")
 _INTEGER_DIGITS = dict(zip(INTEGERS, (3, 5, 10, 19), strict=True))

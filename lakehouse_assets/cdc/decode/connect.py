@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from storage_core.format.types import BYTES, MAX_NESTING, STRING, Field, Type
+from storage_core.types.datatypes import BYTES, MAX_NESTING, STRING, Field, Type
 
 MAX_DIGITS = 38
 

@@ -26,7 +26,7 @@ from lakehouse_assets.cdc.shaping.rows import Shaping
 from lakehouse_assets.cdc.unfit import text_column
 from storage_core.errors import suggest
 from storage_core.format.schema import DELETE, INSERT, KEY_PREFIX, KIND, ROW_KIND, SEQUENCE, UPDATE_AFTER
-from storage_core.format.types import STRING, TEXTS
+from storage_core.types.datatypes import STRING, TEXTS
 
 _OPS = {"c": INSERT, "r": INSERT, "u": UPDATE_AFTER, "d": DELETE, "t": order.TRUNCATE}
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from lakehouse_assets.cdc.decode import numbers, texts, times
 from lakehouse_assets.cdc.decode import tokens as tk
 from lakehouse_assets.cdc.decode.connect import MAX_DIGITS, Shape
-from storage_core.format.types import FLOATS, INTEGERS, Type
+from storage_core.types.datatypes import FLOATS, INTEGERS, Type
 
 _NOT_FINITE = {"nan": "NaN", "infinity": "Infinity", "-infinity": "-Infinity"}
 _NOT_FINITE |= {"positive_infinity": "Infinity", "negative_infinity": "-Infinity"}  # Debezium's, in text

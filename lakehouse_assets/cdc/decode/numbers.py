@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from lakehouse_assets.cdc.decode import tokens as tk
 from lakehouse_assets.cdc.decode.connect import MAX_DIGITS, Shape
-from storage_core.format.types import Type
+from storage_core.types.datatypes import Type
 
 BIGINT = Type("BIGINT")
 NOT_FINITE = pa.array(['"NaN"', '"Infinity"', '"-Infinity"'])  # Connect writes these floats as text

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from lakehouse_assets.cdc.decode import tokens as tk
 from lakehouse_assets.cdc.decode.columns import BIGINT, Column
 from lakehouse_assets.cdc.decode.messages import Spelled
-from storage_core.format.types import FLOATS, INTEGERS, STRING, TEXTS, Type
+from storage_core.types.datatypes import FLOATS, INTEGERS, STRING, TEXTS, Type
 
 NUMBER = r"^-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?$"
 

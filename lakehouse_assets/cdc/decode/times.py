@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from lakehouse_assets.cdc.decode import numbers
 from lakehouse_assets.cdc.decode import tokens as tk
 from lakehouse_assets.cdc.decode.connect import Shape
-from storage_core.format.types import Type
+from storage_core.types.datatypes import Type
 
 _DIGITS = {"ms": 3, "us": 6, "ns": 9}
 _UNITS = {3: "ms", 6: "us", 9: "ns"}

@@ -14,7 +14,7 @@ from lakehouse_assets.cdc.decode import tokens as tk
 from lakehouse_assets.cdc.decode.connect import Shape
 from storage_core import variant
 from storage_core.errors import InvalidInput
-from storage_core.format.types import BINARIES, FLOATS, INTEGERS, MAX_LENGTH, TEXTS, Type
+from storage_core.types.datatypes import BINARIES, FLOATS, INTEGERS, MAX_LENGTH, TEXTS, Type
 
 _BOOLEANS = pa.array(["false", "0", "true", "1"])  # MySQL's BOOLEAN is a number
 _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode

@@ -17,7 +17,7 @@ from lakehouse_assets.cdc.messages.epochs import Gap, Key, Places
 from lakehouse_assets.cdc.messages.inputs import Input
 from lakehouse_assets.cdc.messages.ledger import Mark
 from lakehouse_assets.cdc.messages.offsets import Head
-from lakehouse_assets.cdc.messages.reading import Part
+from lakehouse_assets.cdc.messages.read_task import Part
 from lakehouse_assets.cdc.messages.target import Target
 from lakehouse_assets.cdc.spec import Origin, Routes
 from storage_core.errors import InvalidInput, NotFound, Unsupported

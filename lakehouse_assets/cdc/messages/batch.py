@@ -13,9 +13,9 @@ from lakehouse_assets.cdc.messages.advance import Advance, Rewind, advance, rewi
 from lakehouse_assets.cdc.messages.inputs import Input, Listing, Plan
 from lakehouse_assets.cdc.messages.ledger import Ledger, Mark, entries_after
 from lakehouse_assets.cdc.messages.offsets import Offset
-from lakehouse_assets.cdc.messages.reading import Decoded, Newcomers, Part, ReadTask, Share, Wanted
+from lakehouse_assets.cdc.messages.read_task import Decoded, Newcomers, Part, ReadTask, Share, Wanted
 from lakehouse_assets.cdc.messages.target import Target
-from lakehouse_assets.cdc.messages.writing import WriteTask
+from lakehouse_assets.cdc.messages.write_task import WriteTask
 from lakehouse_assets.cdc.pieces import Piece
 from lakehouse_assets.cdc.rejects import Reject
 from lakehouse_assets.cdc.shaping import exclusions

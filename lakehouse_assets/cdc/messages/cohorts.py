@@ -7,11 +7,11 @@ from functools import partial
 import msgspec
 
 from lakehouse_assets.cdc.job import Job
-from lakehouse_assets.cdc.messages.files import changed
-from lakehouse_assets.cdc.messages.files.source import Files
 from lakehouse_assets.cdc.messages.inputs import Listing
 from lakehouse_assets.cdc.messages.ledger import Entry, Ledger, Mark
 from lakehouse_assets.cdc.messages.target import Target
+from lakehouse_assets.cdc.sources.files import changed
+from lakehouse_assets.cdc.sources.files.source import Files
 from storage_core.errors import LakehouseError
 from storage_core.tasks import on_threads
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-from lakehouse_assets.cdc.formats.choice import Formats
+from lakehouse_assets.cdc.envelopes.choice import Formats
 from lakehouse_assets.cdc.messages.ledger import Entry, Ledger
 from lakehouse_assets.cdc.pieces import Piece, Reader, Records
 from lakehouse_assets.cdc.spec import Routes

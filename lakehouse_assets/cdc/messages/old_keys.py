@@ -15,11 +15,11 @@ import pyarrow.compute as pc
 from lakehouse_assets.cdc import order
 from lakehouse_assets.cdc.decode.tokens import BadRow, Ints, Mask, mask
 from lakehouse_assets.cdc.spec import TableSpec
-from lakehouse_assets.cdc.unsent import Lookup
+from lakehouse_assets.cdc.unchanged import Lookup
 from storage_core import Table
+from storage_core.expr.sql_text import identifier, literal
 from storage_core.format.schema import DELETE, TableSchema
-from storage_core.merge.ordering import find_keys
-from storage_core.read.sql_text import identifier, literal
+from storage_core.merge.key_order import find_keys
 
 _MOST_LISTED = 1000
 

@@ -13,7 +13,7 @@ from lakehouse_assets.cdc.unfit import text_column
 from storage_core import Table
 from storage_core.engine import definition
 from storage_core.errors import InvalidInput
-from storage_core.format.types import BINARIES, STRING, TEXTS, Field, Type, widens
+from storage_core.types.datatypes import BINARIES, STRING, TEXTS, Field, Type, widens
 
 
 def outdated(table: Table, spec: TableSpec) -> list[tuple[Field, Type]]:

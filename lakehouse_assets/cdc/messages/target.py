@@ -10,10 +10,11 @@ from lakehouse_assets.cdc import reloads
 from lakehouse_assets.cdc.decode.columns import Column
 from lakehouse_assets.cdc.decode.events import Layout
 from lakehouse_assets.cdc.decode.renames import Rename
-from lakehouse_assets.cdc.messages import renaming, retype
+from lakehouse_assets.cdc.messages import renames as renaming
+from lakehouse_assets.cdc.messages import retype
 from lakehouse_assets.cdc.messages.ledger import Ledger, Mark, overlaid
 from lakehouse_assets.cdc.messages.offsets import FILES, HEAD, MARKS, Head, Offset, OffsetReader
-from lakehouse_assets.cdc.messages.reading import Wanted
+from lakehouse_assets.cdc.messages.read_task import Wanted
 from lakehouse_assets.cdc.results import Reporting, TableResult, moment
 from lakehouse_assets.cdc.shaping import tables
 from lakehouse_assets.cdc.shaping.rows import Shaping
@@ -23,7 +24,7 @@ from storage_core.engine import commit_write, definition, plan_write
 from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, Unsupported, suggest
 from storage_core.format.options import Options
 from storage_core.format.schema import TableSchema
-from storage_core.format.types import Field
+from storage_core.types.datatypes import Field
 
 
 @dataclass(eq=False)

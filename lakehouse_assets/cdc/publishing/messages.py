@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from storage_core import Snapshot, ambient, variant
 from storage_core.errors import Unsupported
 from storage_core.format.schema import ROW_KIND
-from storage_core.format.types import BINARIES, FLOATS, TEXTS, Field, Type
+from storage_core.types.datatypes import BINARIES, FLOATS, TEXTS, Field, Type
 
 Message = tuple[bytes | None, bytes | None]  # the key and the value
 

@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from lakehouse_assets.cdc.address import Address
-from lakehouse_assets.cdc.kafka.cluster import Cluster
-from lakehouse_assets.cdc.kafka.settings import client_settings, timeout_of
 from lakehouse_assets.cdc.publishing.messages import Message
+from lakehouse_assets.cdc.sources.kafka.cluster import Cluster
+from lakehouse_assets.cdc.sources.kafka.settings import client_settings, timeout_of
 from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, Unavailable
 
 _PRODUCER = {

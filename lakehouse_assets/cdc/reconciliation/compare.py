@@ -15,11 +15,11 @@ import numpy as np
 import pyarrow as pa
 
 from lakehouse_assets.cdc import databases
-from lakehouse_assets.cdc.databases.comparing import Source
 from lakehouse_assets.cdc.databases.settings import Settings
 from lakehouse_assets.cdc.digest import Digest, per_key
 from lakehouse_assets.cdc.job import Job
-from lakehouse_assets.cdc.reconciliation import catching_up
+from lakehouse_assets.cdc.reconciliation import catch_up
+from lakehouse_assets.cdc.reconciliation.source_rows import Source
 from lakehouse_assets.cdc.results import DIFFERENCE, Comparison
 from storage_core.errors import CommitConflict, LakehouseError, about
 
@@ -34,7 +34,7 @@ _KINDS = pa.array(["missing", "extra", "changed", "duplicate"])
 def reconcile(job: Job, *, repair: bool) -> dict[str, Comparison]:
     """Bring the job's tables up to date, and compare each with its source."""
     found = {}
-    for name, stopped in catching_up.begin(job).items():
+    for name, stopped in catch_up.begin(job).items():
         full = f"{job.database}.{name}"
         try:
             with about(full):
@@ -125,7 +125,7 @@ class _Comparing:
         """The suspects that do differ, each with how, and the number that never stood still."""
         for _ in range(_LOOKS):
             before = self._fetched(keys, digest)
-            catching_up.to_now(self.job, self.name)
+            catch_up.to_now(self.job, self.name)
             stored = _entries(keys, digest, partial(self.table.lookup, columns=self.schema.names))
             after = self._fetched(keys, digest)
             keys, counts, sums = per_key(self.key, before, stored, after)
@@ -145,7 +145,7 @@ class _Comparing:
         """Both sides are read again after a sync. A row differs if one had more of it both times."""
         if not (chunks := before.differing(theirs)):
             return result
-        catching_up.to_now(self.job, self.name)
+        catch_up.to_now(self.job, self.name)
         after, missing, extra = self._stored("after"), 0, 0
         with databases.source_of(self.job, self.name) as source:
             sides = before, after, theirs, self._read(source, "source-after")

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from storage_core.errors import InvalidInput
-from storage_core.format.type_text import parse_type
-from storage_core.format.types import FLOATS, INTEGERS, TEXTS, TIMESTAMPS, Type
+from storage_core.types.datatypes import FLOATS, INTEGERS, TEXTS, TIMESTAMPS, Type
+from storage_core.types.parser import parse_type
 
 _INSTANT = pa.timestamp("us", "UTC")
 _UNITS = ("year", "quarter", "month", "week", "day", "hour", "minute", "second")

@@ -15,7 +15,7 @@ from lakehouse_assets.cdc.shaping.functions import convert
 from lakehouse_assets.cdc.spec import Origin, TableSpec, declared_type, excludes
 from storage_core.errors import InvalidInput, about, suggest
 from storage_core.format.schema import DELETE, INSERT, ROW_KIND, UPDATE_BEFORE
-from storage_core.format.types import Field, arrow_schema, type_from_arrow
+from storage_core.types.datatypes import Field, arrow_schema, type_from_arrow
 
 _NO_ORIGIN = ("", "", "")
 

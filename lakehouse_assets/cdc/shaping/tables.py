@@ -9,7 +9,7 @@ from storage_core.engine import definition, widen_key
 from storage_core.errors import InvalidInput, Unsupported, suggest
 from storage_core.format.options import Options
 from storage_core.format.schema import TableSchema
-from storage_core.format.types import Field, Type, arrow_schema, widens
+from storage_core.types.datatypes import Field, Type, arrow_schema, widens
 
 _BIGINT, _DOUBLE = Type("BIGINT"), Type("DOUBLE")
 

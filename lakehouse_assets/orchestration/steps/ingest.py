@@ -18,7 +18,7 @@ from lakehouse_assets.orchestration.steps.pulse import pulse
 from lakehouse_assets.orchestration.steps.redaction import redacted
 from storage_core import Catalog, Table
 from storage_core.engine import definition
-from storage_core.read.sql_text import literal
+from storage_core.expr.sql_text import literal
 
 DISCOVERS = "lakehouse/discovers"  # in the metadata of the asset that stands for all discovered tables
 

@@ -20,9 +20,9 @@ from lakehouse_assets.orchestration.steps.target import Target
 from lakehouse_assets.positions import Seen, frozen
 from storage_core import NotFound, SnapshotExpired, Table, Unavailable, Unsupported
 from storage_core.engine import definition
-from storage_core.read.predicate import passes
-from storage_core.read.sql_text import identifier
-from storage_core.read.where import parse_where
+from storage_core.expr.predicate import passes
+from storage_core.expr.sql_text import identifier
+from storage_core.expr.where import parse_where
 
 LEASE = timedelta(hours=24)
 # A sensor that compared changes for longer would be timed out, again and again.

@@ -14,9 +14,9 @@ from lakehouse_assets.orchestration.steps.target import Target
 from lakehouse_assets.positions import Seen
 from storage_core import Commit, LakehouseError, Table, variant
 from storage_core.engine import definition, history_of
-from storage_core.format.types import Field, is_variant
+from storage_core.expr.sql_text import identifier
 from storage_core.history.view import View
-from storage_core.read.sql_text import identifier
+from storage_core.types.datatypes import Field, is_variant
 
 Metadata = dict[str, Any]
 

@@ -13,8 +13,8 @@ from lakehouse_assets.orchestration.upkeep.policy import Scope
 from lakehouse_assets.upkeep.crowding import crowding
 from lakehouse_assets.upkeep.policy import unstored
 from storage_core import Table
+from storage_core.datafiles.variant_files import wishes
 from storage_core.engine import definition, history_of
-from storage_core.format.variant_files import wishes
 
 # What is kept of a table between ticks: a mark of the state last looked at, and whether it was due then.
 Looked = tuple[int, bool]

@@ -11,14 +11,14 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 
 from lakehouse_assets.spark.session import is_classic
-from lakehouse_assets.sql.assigning import null_of, spark_type
+from lakehouse_assets.sql.assignment import null_of, spark_type
 from lakehouse_assets.sql.errors import unlogged
 from lakehouse_assets.sql.materialized.shape import NeedsFull, Origin, Select
 from lakehouse_assets.sql.queries import frame
 from lakehouse_assets.sql.sources import ROW_KEY, Reads, Source
 from lakehouse_assets.sql.tokens import Tokens, compose, joined, quoted
-from storage_core.format.types import BINARIES, FLOATS, Field
-from storage_core.read.sql_text import identifier
+from storage_core.expr.sql_text import identifier
+from storage_core.types.datatypes import BINARIES, FLOATS, Field
 
 HASH_LENGTH = 32
 

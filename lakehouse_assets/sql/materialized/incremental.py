@@ -22,7 +22,7 @@ from pyspark.sql.functions import expr
 
 from lakehouse_assets.spark.frames import from_arrow, to_arrow
 from lakehouse_assets.spark.types import to_spark_rows
-from lakehouse_assets.sql.assigning import spark_type
+from lakehouse_assets.sql.assignment import spark_type
 from lakehouse_assets.sql.conditions import covering
 from lakehouse_assets.sql.materialized.grain import (
     HASH_LENGTH,
@@ -38,12 +38,12 @@ from lakehouse_assets.sql.sources import ROW_KEY, Reads, Source
 from lakehouse_assets.sql.tokens import Tokens, compose, joined, quoted
 from storage_core import Table
 from storage_core.engine import history_of
+from storage_core.expr.sql_text import identifier
 from storage_core.format.schema import ROW_KIND
-from storage_core.format.types import INTEGERS, Field
 from storage_core.history.view import View
 from storage_core.read.changes import plan_between
-from storage_core.read.sql_text import identifier
 from storage_core.tasks import on_threads
+from storage_core.types.datatypes import INTEGERS, Field
 
 # Changes, affected rows and their replacements are each held in the driver's memory, up to these limits.
 MAX_ROWS = 1_000_000

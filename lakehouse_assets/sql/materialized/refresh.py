@@ -51,8 +51,8 @@ from storage_core.engine import commit_write, definition, plan_write
 from storage_core.errors import about
 from storage_core.format.materialized import PROGRESS, QUERY_OPTION
 from storage_core.format.schema import ROW_KIND
-from storage_core.format.types import STRING, Field
 from storage_core.history.view import View
+from storage_core.types.datatypes import STRING, Field
 
 _ATTEMPTS = 5
 _ANSI = "spark.sql.ansi.enabled"

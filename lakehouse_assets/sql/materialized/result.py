@@ -6,14 +6,14 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from lakehouse_assets.sql.assigning import spark_type
+from lakehouse_assets.sql.assignment import spark_type
 from lakehouse_assets.sql.columns import spell_type
 from lakehouse_assets.sql.queries import rows_of
 from lakehouse_assets.sql.sources import ROW_KEY, Source
 from storage_core import InvalidInput, Table, Unsupported
 from storage_core.engine import history_of
-from storage_core.format.types import Field, widens
-from storage_core.read.sql_text import identifier
+from storage_core.expr.sql_text import identifier
+from storage_core.types.datatypes import Field, widens
 
 
 def alterations(table: Table, fields: Sequence[Field]) -> dict[str, Any]:

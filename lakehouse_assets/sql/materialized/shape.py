@@ -19,7 +19,7 @@ from lakehouse_assets.sql.tokens import (
     split,
     top_level,
 )
-from storage_core.format.types import Field
+from storage_core.types.datatypes import Field
 
 _JOINS = {
     **dict.fromkeys((",", "JOIN", "INNER JOIN", "CROSS JOIN"), "JOIN"),

@@ -10,7 +10,7 @@ from graphlib import TopologicalSorter
 from lakehouse_assets.positions import Seen
 from lakehouse_assets.sql.create import Definition
 from lakehouse_assets.sql.materialized.stored import Input, Reflected, Stored, stored_in
-from lakehouse_assets.sql.planning import Plan, plan_query
+from lakehouse_assets.sql.planner import Plan, plan_query
 from lakehouse_assets.sql.properties import check_settable
 from lakehouse_assets.sql.session import Session
 from lakehouse_assets.sql.sources import Reads, Source

@@ -11,9 +11,9 @@ from storage_core.catalog.server.definitions import Nested, is_for_engines, type
 from storage_core.catalog.server.replies import concerning
 from storage_core.errors import AlreadyExists, InvalidInput, NotFound, Unsupported, suggest
 from storage_core.format.schema import TableSchema
-from storage_core.format.types import Field
 from storage_core.history.alter import Alteration, altered, publish_schema
 from storage_core.history.view import View
+from storage_core.types.datatypes import Field
 
 _Path = Annotated[list[str], msgspec.Meta(min_length=1)]
 

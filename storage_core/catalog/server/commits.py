@@ -16,7 +16,7 @@ from storage_core.format.snapshot import Snapshot, document, properties, recorde
 from storage_core.history.carried import VERSION, Carried, carried_at, changed_data, data_version
 from storage_core.history.clock import stamp
 from storage_core.history.consumers import PROGRESS_CONSUMER, write_consumer
-from storage_core.history.floor import floor_above, mark
+from storage_core.history.expiry_marker import floor_above, mark
 from storage_core.history.history import History
 from storage_core.history.manifest_writer import ManifestWriter
 from storage_core.history.publish import publish

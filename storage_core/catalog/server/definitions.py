@@ -9,8 +9,8 @@ from storage_core.catalog.server.calls import Message
 from storage_core.errors import InvalidInput
 from storage_core.format.options import Options
 from storage_core.format.schema import TableSchema
-from storage_core.format.type_text import parse_type
-from storage_core.format.types import MAX_LENGTH, MAX_NESTING, NESTED, Field, Type
+from storage_core.types.datatypes import MAX_LENGTH, MAX_NESTING, NESTED, Field, Type
+from storage_core.types.parser import parse_type
 
 # What Flink and Spark keep for themselves. None of it names a place or a class, or changes what files mean.
 _OF_ENGINES = re.compile(

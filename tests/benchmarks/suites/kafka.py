@@ -9,11 +9,11 @@ from contextlib import closing
 import numpy as np
 
 from lakehouse_assets.cdc import TableSpec
-from lakehouse_assets.cdc.door import make_job
-from lakehouse_assets.cdc.messages import syncing
+from lakehouse_assets.cdc.api import make_job
+from lakehouse_assets.cdc.messages import runner
 from lakehouse_assets.cdc.messages.ledger import Ledger, entries_after
-from lakehouse_assets.cdc.messages.opening import open_input
-from lakehouse_assets.cdc.messages.reading import ReadTask, Wanted
+from lakehouse_assets.cdc.messages.read_task import ReadTask, Wanted
+from lakehouse_assets.cdc.messages.registry import open_input
 from lakehouse_assets.cdc.messages.target import declared_layout
 from storage_core import Catalog
 from storage_core.tasks import on_threads
@@ -32,7 +32,7 @@ def read_and_decode(catalog, url):
     with closing(open_input(job)) as source:
         listing = source.listing()
         while source.unread(ledger, listing):
-            plan = source.plan(listing, ledger, job.routes, syncing.BATCH_BYTES, print)
+            plan = source.plan(listing, ledger, job.routes, runner.BATCH_BYTES, print)
             results = on_threads([ReadTask(source, pieces, job.routes, wanted) for pieces in plan])
             ledger = ledger.updated(entries_after(ledger, [it for own in results for it in own.readers]), ())
         return not source.unread(ledger, listing)
@@ -80,7 +80,7 @@ def follow(bench, kafka):
     kafka.grant(topic)
     start, applied, delays = time.time() + 2, 0, []
     job = make_job(catalog, kafka.secure_url(topic), "ods", TABLES)
-    with Forks() as forks, closing(syncing.follow(job, 1.0)) as rounds:
+    with Forks() as forks, closing(runner.follow(job, 1.0)) as rounds:
         forks.start(produce, kafka, topic, count, start)
         while applied < count:
             if result := next(rounds).get("t"):

@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 
 from storage_core import Catalog, caches
 from storage_core.engine import definition
-from storage_core.format.hashing import fixed_buckets
+from storage_core.format.key_hash import fixed_buckets
 
 BUCKETS = 8
 DRAW = np.random.default_rng(0)

@@ -6,9 +6,9 @@ of 1,000 commits a second for 30 s, onto a million rows.
 from contextlib import closing, contextmanager
 from functools import partial
 
+from lakehouse_assets.cdc.api import make_job
 from lakehouse_assets.cdc.databases.session import session_of
 from lakehouse_assets.cdc.databases.state import Stored
-from lakehouse_assets.cdc.door import make_job
 from storage_core import Catalog
 from tests.benchmarks.harness import mirroring
 from tests.support.postgresql import Shop, admin_session, running_server

@@ -9,7 +9,7 @@ from decimal import Decimal
 import pytest
 
 from lakehouse_assets.cdc import TableSpec
-from lakehouse_assets.cdc.messages.files import changed, lines
+from lakehouse_assets.cdc.sources.files import changed, lines
 from storage_core.errors import InvalidInput
 from tests.support.seeds import seeds
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from lakehouse_assets.cdc.messages import syncing
-from lakehouse_assets.cdc.messages.files import lines
+from lakehouse_assets.cdc.messages import runner
+from lakehouse_assets.cdc.sources.files import lines
 from lakehouse_assets.scratch import Scratch
 from storage_core.errors import InvalidInput, Unavailable
 from storage_core.files.store import open_store
@@ -26,7 +26,7 @@ def test_executors_decode_and_write_and_the_driver_sees_no_row(feed, spark, monk
 
     monkeypatch.setattr(lines, "_stored", on_the_driver)
     monkeypatch.setattr(Scratch, "load", on_the_driver)
-    monkeypatch.setattr(syncing, "AUTO_BYTES", 1000)
+    monkeypatch.setattr(runner, "AUTO_BYTES", 1000)
     results = feed.attempt(spark=lambda: spark, batch_bytes=40_000)
 
     assert [(it.engine, it.rows) for it in results.values()] == [("spark", 2), ("spark", 102), ("spark", 0)]
@@ -46,7 +46,7 @@ def test_without_java_auto_uses_threads_and_spark_says_so(feed, monkeypatch):
 
     monkeypatch.setenv("JAVA_HOME", str(feed.folder))
     monkeypatch.setattr(session, "_jvm_is_running", lambda: False)
-    monkeypatch.setattr(syncing, "AUTO_BYTES", 1)
+    monkeypatch.setattr(runner, "AUTO_BYTES", 1)
     feed.add(insert(1))
     with pytest.raises(Unavailable, match="Spark needs Java"):
         feed.attempt(engine="spark", spark=session.require_java)

@@ -8,8 +8,8 @@ import pytest
 
 from lakehouse_assets.cdc import TableSpec, poll, sync
 from lakehouse_assets.cdc.messages import ledger
-from lakehouse_assets.cdc.messages.files import changed, lines
 from lakehouse_assets.cdc.pieces import WHOLE_FILE, Piece, Reader
+from lakehouse_assets.cdc.sources.files import changed, lines
 from storage_core import Catalog
 from storage_core.errors import InvalidInput, NotFound, Unsupported
 from storage_core.files.store import FileInfo, open_store

@@ -6,10 +6,10 @@ import random
 import pytest
 
 from lakehouse_assets.cdc import Record, TableSpec
-from lakehouse_assets.cdc.door import make_job
+from lakehouse_assets.cdc.api import make_job
 from lakehouse_assets.cdc.messages.ledger import Ledger
-from lakehouse_assets.cdc.messages.opening import open_input
-from lakehouse_assets.cdc.messages.reading import ReadTask, Wanted
+from lakehouse_assets.cdc.messages.read_task import ReadTask, Wanted
+from lakehouse_assets.cdc.messages.registry import open_input
 from lakehouse_assets.cdc.messages.target import declared_layout
 from storage_core.errors import LakehouseError
 from tests.support.changes import UNSENT, Number, canal, decimal, logical, maxwell, message, mongo

@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 
 from lakehouse_assets.cdc import TableSpec, poll, sync
-from lakehouse_assets.cdc.door import make_job
-from lakehouse_assets.cdc.messages import syncing
+from lakehouse_assets.cdc.api import make_job
+from lakehouse_assets.cdc.messages import runner
 from storage_core.errors import InvalidInput, LakehouseError, NotFound, Unavailable, Unsupported
 from tests.support.changes import UNSENT, canal, delete, insert, maxwell, message, mongo, update
 from tests.support.kafka import PASSWORD
@@ -289,10 +289,10 @@ def test_failures_name_their_cause_and_no_secret(kafka, catalog, capfd):
 
 
 def test_following_outlasts_a_broker_that_is_killed(kafka, catalog, monkeypatch):
-    monkeypatch.setattr(syncing, "LONGEST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(runner, "LONGEST_PAUSE_SECONDS", 0)
     topic = kafka.new_topic()
     kafka.send(topic, insert(1))
-    with closing(syncing.follow(make_job(catalog, kafka.url(topic), "ods", TABLES), 0)) as rounds:
+    with closing(runner.follow(make_job(catalog, kafka.url(topic), "ods", TABLES), 0)) as rounds:
         assert next(rounds)["t"].rows == 1
         assert next(rounds) == {}
         kafka.kill()
@@ -311,7 +311,7 @@ def test_following_takes_in_new_partitions_and_topics(kafka, catalog, wildcard):
 
     topic = kafka.new_topic(name=f"growing-{len(wildcard)}")
     kafka.send(topic, insert(1))
-    with closing(syncing.follow(make_job(catalog, kafka.url(topic + wildcard), "ods", TABLES), 0)) as rounds:
+    with closing(runner.follow(make_job(catalog, kafka.url(topic + wildcard), "ods", TABLES), 0)) as rounds:
         next(rounds)
         kafka.admin.create_partitions([NewPartitions(topic, 2)])[topic].result(30)
         kafka.await_partitions(topic, 2)
@@ -322,13 +322,13 @@ def test_following_takes_in_new_partitions_and_topics(kafka, catalog, wildcard):
 
 
 def test_executors_read_the_partitions(kafka, catalog, spark, monkeypatch):
-    from lakehouse_assets.cdc.kafka import fetching
+    from lakehouse_assets.cdc.sources.kafka import consumer
 
     topic = kafka.new_topic(2)
     kafka.grant(topic)
     for partition in (0, 1):
         kafka.send(topic, *(insert(2 * n + partition, v=n) for n in range(40)), "{oops", partition=partition)
-    monkeypatch.setattr(fetching, "_records", None)
+    monkeypatch.setattr(consumer, "_records", None)
     options = {"engine": "spark", "spark": lambda: spark, "format": "debezium-json", "rejects": "rejects"}
     result = ingest(catalog, kafka.secure_url(topic), **options)
     assert (result.engine, result.rows, result.rejected) == ("spark", 80, 2)

@@ -11,8 +11,8 @@ from contextlib import closing
 import pytest
 
 from lakehouse_assets.cdc import TableSpec, poll, sync
-from lakehouse_assets.cdc.door import make_job
-from lakehouse_assets.cdc.messages import syncing
+from lakehouse_assets.cdc.api import make_job
+from lakehouse_assets.cdc.messages import runner
 from tests.support.changes import EPOCH_MS, canal, message
 from tests.support.forks import Forks
 from tests.support.seeds import seeds
@@ -135,9 +135,9 @@ def syncs(catalog, url):
 
 
 def follows(catalog, url):
-    syncing.QUIET_SECONDS = 0.2
+    runner.QUIET_SECONDS = 0.2
     job = make_job(catalog, url, "ods", TABLES, rejects="rejects", batch_bytes=60_000)
-    with closing(syncing.follow(job, 0.03)) as rounds:
+    with closing(runner.follow(job, 0.03)) as rounds:
         for results in rounds:
             check(results)
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from lakehouse_assets.cdc import Change, Record, TableSpec, poll, sync
-from lakehouse_assets.cdc.door import make_job
-from lakehouse_assets.cdc.messages import syncing
+from lakehouse_assets.cdc.api import make_job
+from lakehouse_assets.cdc.messages import runner
 from storage_core.errors import InvalidInput, NotFound, Unavailable
 from tests.support.changes import EPOCH_MS, insert, message, update
 
@@ -146,7 +146,7 @@ def test_a_format_of_ones_own_keeps_pythons_types(feed):
 
 
 def following(catalog, source, tables, **options):
-    return closing(syncing.follow(make_job(catalog, source, "ods", tables, **options), 0))
+    return closing(runner.follow(make_job(catalog, source, "ods", tables, **options), 0))
 
 
 def test_following_reports_what_happens_and_spares_quiet_tables(feed):
@@ -166,7 +166,7 @@ def test_following_reports_what_happens_and_spares_quiet_tables(feed):
 
 
 def test_following_outlasts_a_source_that_is_down_and_a_table_that_is_stopped(catalog, monkeypatch):
-    monkeypatch.setattr(syncing, "LONGEST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(runner, "LONGEST_PAUSE_SECONDS", 0)
     queue = Queue(a=[insert(1, v=1)])
     with following(catalog, queue, TABLES) as rounds:
         next(rounds)
@@ -185,7 +185,7 @@ def test_following_outlasts_a_source_that_is_down_and_a_table_that_is_stopped(ca
 
 
 def test_following_goes_on_once_another_sync_has_passed_lost_messages(catalog, monkeypatch):
-    monkeypatch.setattr(syncing, "LONGEST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(runner, "LONGEST_PAUSE_SECONDS", 0)
     queue = Queue(a=[insert(1)])
     with following(catalog, queue, TABLES, discover=True) as rounds:
         next(rounds)

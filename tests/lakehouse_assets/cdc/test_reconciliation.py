@@ -9,7 +9,7 @@ import pytest
 
 from lakehouse_assets import cdc
 from lakehouse_assets.cdc import Discover, TableSpec, checksums, digest
-from lakehouse_assets.cdc.databases import following, uniqueness
+from lakehouse_assets.cdc.databases import follower, uniqueness
 from lakehouse_assets.cdc.reconciliation import compare
 from storage_core import Unsupported
 from tests.support.mysql import Shop
@@ -183,7 +183,7 @@ def meanwhile(step):
 
 @pytest.mark.parametrize("followed", [False, True])
 def test_a_busy_source_shows_only_true_differences(pg, followed, monkeypatch):
-    monkeypatch.setattr(following, "RELEASE_SECONDS", 0.5)
+    monkeypatch.setattr(follower, "RELEASE_SECONDS", 0.5)
     pg("CREATE TABLE t (id int PRIMARY KEY, v int); INSERT INTO t SELECT generate_series(1, 500), 0")
     pg.sync()
     tamper(pg.catalog.table("ods.t"), [{"id": 500, "v": 7}])

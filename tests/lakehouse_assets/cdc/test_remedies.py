@@ -8,7 +8,7 @@ from decimal import Decimal
 import pytest
 
 from lakehouse_assets.cdc import Discover, TableSpec, follow
-from lakehouse_assets.cdc.messages import batch, syncing
+from lakehouse_assets.cdc.messages import batch, runner
 from tests.support.changes import SKIP, Number, canal, decimal, insert, logical, maxwell, message
 
 DATE, MICROS = (logical("int64", f"io.debezium.time.{it}") for it in ("Date", "MicroTimestamp"))
@@ -266,7 +266,7 @@ def test_a_formats_own_reason_does_not_show_an_excluded_value(feed):
 def test_each_failing_table_has_its_own_pause(feed, monkeypatch):
     now = [0.0]
     monkeypatch.setattr(
-        syncing, "time", type("Clock", (), {"monotonic": lambda: now[0], "sleep": lambda _: None})
+        runner, "time", type("Clock", (), {"monotonic": lambda: now[0], "sleep": lambda _: None})
     )
     feed.declare("t", "u")
     feed.add(insert(1, v=1), insert(2, v="two"), insert(1, "u", v=1))

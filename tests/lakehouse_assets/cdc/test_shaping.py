@@ -13,7 +13,7 @@ from lakehouse_assets.cdc.shaping.rows import Shaping
 from lakehouse_assets.cdc.spec import Routes
 from storage_core import InvalidInput
 from storage_core.format.schema import DELETE, INSERT, UPDATE_AFTER
-from storage_core.format.type_text import parse_columns
+from storage_core.types.parser import parse_columns
 
 ORIGIN = ("shop", "public", "orders")
 TIMES = [

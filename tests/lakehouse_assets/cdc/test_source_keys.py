@@ -190,15 +190,15 @@ def test_a_declared_key_stops_the_table_for_as_long_as_it_is_repeated(pg, column
 
 
 def test_a_key_that_is_repeated_between_its_check_and_the_load_is_noticed(pg, monkeypatch):
-    from lakehouse_assets.cdc.databases import loading
+    from lakehouse_assets.cdc.databases import loader
 
-    check = loading.check_source
+    check = loader.check_source
 
     def check_then_repeat(*arguments):
         check(*arguments)
         pg("INSERT INTO t VALUES (2, 'a')")
 
-    monkeypatch.setattr(loading, "check_source", check_then_repeat)
+    monkeypatch.setattr(loader, "check_source", check_then_repeat)
     pg(f"CREATE TABLE t (id int PRIMARY KEY, email text); {FULL}; INSERT INTO t VALUES (1, 'a')")
     assert "email=a" in error(pg, {"t": TableSpec(primary_key="email")})
 

@@ -10,7 +10,7 @@ import pytest
 
 from lakehouse_assets.cdc import Discover, TableSpec, sync
 from lakehouse_assets.cdc.messages import batch
-from lakehouse_assets.cdc.messages.files import lines
+from lakehouse_assets.cdc.sources.files import lines
 from storage_core import Progress
 from storage_core.errors import InvalidInput
 from tests.support.changes import insert, message, update

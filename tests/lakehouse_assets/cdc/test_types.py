@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from lakehouse_assets.cdc import TableSpec
 from lakehouse_assets.cdc.decode import events
 from lakehouse_assets.cdc.decode.tokens import BadRow
-from lakehouse_assets.cdc.formats.debezium import Debezium
+from lakehouse_assets.cdc.envelopes.debezium import Debezium
 from lakehouse_assets.cdc.messages.target import declared_layout
 from lakehouse_assets.cdc.pieces import Records
 from tests.support.changes import Number, decimal, logical, message

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lakehouse_assets.transfer import decoding
+from lakehouse_assets.transfer import charset
 from storage_core import Catalog, variant
 from storage_core.engine import definition
 
@@ -102,7 +102,7 @@ def test_every_type_comes_back_as_it_was(cli, catalog, monkeypatch, name):
     table.write(pa.table(given))
     if "parquet" not in name:
         catalog.create_table("db.back", columns)
-        monkeypatch.setattr(decoding, "CHUNK_BYTES", 1000)
+        monkeypatch.setattr(charset, "CHUNK_BYTES", 1000)
 
     assert cli("export", "db.all", name, *JSON).rows[0]["rows"] == count
     done = cli("import", "db.back", name, *JSON)
@@ -198,7 +198,7 @@ def test_what_is_unclear_is_refused_by_its_line(load, content, reason):
 
 @pytest.mark.parametrize("size", [24, 25, 26, 27, 61])
 def test_rows_and_types_do_not_depend_on_where_a_read_ends(load, catalog, monkeypatch, size):
-    monkeypatch.setattr(decoding, "CHUNK_BYTES", size)
+    monkeypatch.setattr(charset, "CHUNK_BYTES", size)
     rows = [[str(n), str(2**53 + 1), "7", "", f'é"\r\n{n}'] for n in range(6)]
     rows.append(["6", "0.5", "007", "2025-01-31T08:00:00.123456789", "x"])
     text = io.StringIO()

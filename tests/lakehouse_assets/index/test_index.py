@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from lakehouse_assets import index
-from lakehouse_assets.index import building, entries
+from lakehouse_assets.index import builder, entries
 from lakehouse_assets.sql import run
 from storage_core import InvalidInput, Unavailable, Unsupported
 from storage_core.files.cache import METADATA
@@ -238,8 +238,8 @@ def test_upkeep_and_empty_rebuilds_are_not_taken_for_another_writer(catalog, sou
 
 def test_a_large_change_is_a_rebuild_with_more_buckets(catalog, source, monkeypatch):
     index.refresh(catalog, BY_V)
-    monkeypatch.setattr(building, "LARGEST_UPDATE_BYTES", 100)
-    monkeypatch.setattr(building, "_ROWS_PER_BUCKET", 30)
+    monkeypatch.setattr(builder, "LARGEST_UPDATE_BYTES", 100)
+    monkeypatch.setattr(builder, "_ROWS_PER_BUCKET", 30)
     source.write(pa.table({"id": range(100), "v": [str(n % 10) for n in range(100)]}))
 
     assert index.refresh(catalog, BY_V).reason == "too much has changed"
@@ -268,7 +268,7 @@ def test_refreshes_may_race(catalog, source):
 
 
 @pytest.mark.parametrize("columns", [("w",), ("v", "id"), ("w", "v")])
-@pytest.mark.parametrize("failing", [(WritePlan, "run"), (building, "commit_write")])
+@pytest.mark.parametrize("failing", [(WritePlan, "run"), (builder, "commit_write")])
 def test_other_columns_take_the_place_of_the_old_in_one_commit(
     catalog, source, monkeypatch, caplog, columns, failing
 ):

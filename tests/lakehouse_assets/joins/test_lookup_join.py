@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lakehouse_assets import index, lookup_join
-from lakehouse_assets.joins import planning
+from lakehouse_assets.joins import planner
 from lakehouse_assets.spark import read
 from lakehouse_assets.spark.frames import from_arrow, to_arrow
 from storage_core import Corrupt, InvalidInput, Unsupported
@@ -120,7 +120,7 @@ def test_each_bucket_goes_to_one_task_and_no_other_is_copied(spark, catalog, lay
 
 @pytest.mark.parametrize("seed", seeds(1))
 def test_through_an_index_that_is_behind_ahead_or_gone(spark, catalog, seed, caplog, monkeypatch):
-    monkeypatch.setattr(planning, "_MOST_ROWS", 64)
+    monkeypatch.setattr(planner, "_MOST_ROWS", 64)
     table, draw = dimension(catalog, "partitioned"), random.Random(seed)
     facts = some_facts(draw)
 

@@ -12,10 +12,10 @@ from lakehouse_assets import cdc, edition
 from lakehouse_assets.spark import read, write
 from lakehouse_assets.spark.actions import session_settings
 from lakehouse_assets.spark.frames import to_arrow
+from lakehouse_assets.spark.package_archive import SHIP, _archive
 from lakehouse_assets.spark.reach import HADOOP_AWS, hadoop_urls
 from lakehouse_assets.spark.runner import spark_runner
 from lakehouse_assets.spark.session import setting
-from lakehouse_assets.spark.shipping import SHIP, _archive
 from storage_core import Catalog, InvalidInput, Unavailable
 from storage_core.files.store import open_store
 

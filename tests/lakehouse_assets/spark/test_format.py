@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from lakehouse_assets.spark import register_format, write_stream
-from lakehouse_assets.spark.format.following import ADMISSION
+from lakehouse_assets.spark.format.stream_reader import ADMISSION
 from storage_core import Catalog, InvalidInput
 from tests.support import rust
 from tests.support.spark import plan_of

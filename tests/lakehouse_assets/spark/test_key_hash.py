@@ -10,8 +10,8 @@ import pytest
 from lakehouse_assets.spark.actions import session_settings
 from lakehouse_assets.spark.frames import from_arrow, to_arrow
 from lakehouse_assets.spark.key_hash import binary_row_sql, bucket_sql, hash_sql
-from storage_core.format.hashing import hash_columns
-from storage_core.format.type_text import parse_type
+from storage_core.format.key_hash import hash_columns
+from storage_core.types.parser import parse_type
 from tests.support.samples import SCALARS, wide
 
 VECTORS = json.loads((Path(__file__).parents[2] / "data/bucket-vectors.json").read_text())

@@ -8,8 +8,8 @@ import pytest
 
 from lakehouse_assets.spark import marks, native, read, read_changes, write
 from lakehouse_assets.spark.actions import session_settings
+from lakehouse_assets.spark.bin_pack import pack_splits
 from lakehouse_assets.spark.frames import from_arrow, to_arrow
-from lakehouse_assets.spark.packing import pack_splits
 from storage_core import Catalog, Corrupt, InvalidInput
 from tests.support import rust
 from tests.support.spark import plan_of, same_rows

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from lakehouse_assets.spark.engine_choice import AUTO_BYTES, choose_engine
 from lakehouse_assets.spark.session import local_session, require_java, start_session
-from lakehouse_assets.spark.sizing import AUTO_BYTES, choose_engine
 from storage_core.errors import InvalidInput, Unavailable
 
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pytest
 
-from lakehouse_assets.spark.format import following
+from lakehouse_assets.spark.format import stream_reader
 from pyspark_lakehouse import DefaultSource
 from storage_core import InvalidInput, NotFound, SnapshotExpired, Unsupported
 from tests.support.seeds import seeds
@@ -20,19 +20,19 @@ _STAND_IN = SimpleNamespace(
     ReadAllAvailable=make_dataclass("ReadAllAvailable", []),
     **{name: make_dataclass(name, ["most"]) for name in ("ReadMaxRows", "ReadMaxBytes", "ReadMaxFiles")},
 )
-_NEWER = following.ADMISSION or _STAND_IN
+_NEWER = stream_reader.ADMISSION or _STAND_IN
 
 
 @pytest.fixture
 def older(monkeypatch):
     """The reader as PySpark 4.1 has it."""
-    monkeypatch.setattr(following, "ADMISSION", None)
+    monkeypatch.setattr(stream_reader, "ADMISSION", None)
 
 
 @pytest.fixture
 def newer(monkeypatch):
     """The reader as PySpark has it from 4.2 on."""
-    monkeypatch.setattr(following, "ADMISSION", _NEWER)
+    monkeypatch.setattr(stream_reader, "ADMISSION", _NEWER)
 
 
 class Query:
@@ -54,7 +54,7 @@ class Query:
         """Log the next batch, if there is one."""
         if self.done == len(self.log):
             start = self.log[-1] if self.log else self.reader.initialOffset()
-            told = (start, limit or self.reader.getDefaultReadLimit()) if following.ADMISSION else ()
+            told = (start, limit or self.reader.getDefaultReadLimit()) if stream_reader.ADMISSION else ()
             end = json.loads(json.dumps(self.reader.latestOffset(*told)))
             if self.log[-1:] == [end]:
                 return False

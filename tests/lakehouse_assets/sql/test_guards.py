@@ -5,7 +5,7 @@ import pytest
 
 from lakehouse_assets import index
 from lakehouse_assets.sql.materialized.stored import Stored
-from lakehouse_assets.sql.planning import plan_query
+from lakehouse_assets.sql.planner import plan_query
 from lakehouse_assets.sql.session import Session
 from lakehouse_assets.sql.sources import Reads
 from lakehouse_assets.sql.tokens import lex

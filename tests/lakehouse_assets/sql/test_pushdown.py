@@ -7,7 +7,7 @@ import duckdb
 import pyarrow as pa
 import pytest
 
-from lakehouse_assets.sql.planning import plan_query
+from lakehouse_assets.sql.planner import plan_query
 from lakehouse_assets.sql.session import Session
 from lakehouse_assets.sql.sources import Reads
 from lakehouse_assets.sql.tokens import lex, render

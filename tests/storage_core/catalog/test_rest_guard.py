@@ -13,7 +13,7 @@ import pytest
 
 from storage_core import Catalog, InvalidInput, Unavailable
 from storage_core.catalog.server import guard, routes
-from storage_core.catalog.server.serving import Settings
+from storage_core.catalog.server.listener import Settings
 from storage_core.format.entries import IndexFile
 from storage_core.format.snapshot import ListFile
 from storage_core.history.manifest_writer import ManifestWriter

@@ -7,7 +7,7 @@ import pytest
 
 from storage_core import Progress, ambient, caches
 from storage_core.engine import definition
-from storage_core.format.type_text import parse_type
+from storage_core.types.parser import parse_type
 from tests.storage_core.write.test_widen import interrupt
 from tests.support.cli import run
 from tests.support.rest import prepared

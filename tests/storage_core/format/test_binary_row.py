@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from storage_core.format.binary_row import decode_row, encode_row
-from storage_core.format.hashing import hash_columns
+from storage_core.format.key_hash import hash_columns
 from storage_core.format.literals import parse_value
-from storage_core.format.type_text import parse_type
-from storage_core.format.values import to_array
+from storage_core.types.parser import parse_type
+from storage_core.types.values import to_array
 
 VECTORS = json.loads((Path(__file__).parents[2] / "data/bucket-vectors.json").read_text())
 

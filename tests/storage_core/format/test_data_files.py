@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from storage_core.datafiles.codec import codec
 from storage_core.errors import Corrupt, InvalidInput, Unsupported
-from storage_core.format.files import codec
 from storage_core.format.options import Options
-from storage_core.format.type_text import parse_columns
-from storage_core.format.types import arrow_schema
+from storage_core.types.datatypes import arrow_schema
+from storage_core.types.parser import parse_columns
 from tests.support.samples import exact, samples_for, wide
 
 FORMATS = ["orc", "avro", "csv"]

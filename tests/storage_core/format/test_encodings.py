@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from storage_core.format import parquet
+from storage_core.datafiles import parquet
 from tests.support.samples import varied
 from tests.support.tables import contents, data_files
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from storage_core import InvalidInput
-from storage_core.format.type_text import parse_columns, parse_type
+from storage_core.types.parser import parse_columns, parse_type
 from tests.support import rust
 
 

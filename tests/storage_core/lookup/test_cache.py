@@ -18,10 +18,10 @@ import pytest
 
 from storage_core import Corrupt, InvalidInput, caches
 from storage_core.files.cache import MAPPED, lookup_shelves
-from storage_core.format.hashing import hash_columns, hash_row
-from storage_core.format.type_text import parse_type
-from storage_core.format.values import stored
+from storage_core.format.key_hash import hash_columns, hash_row
 from storage_core.lookup import copies, segment
+from storage_core.types.parser import parse_type
+from storage_core.types.values import stored
 from tests.support import samples
 from tests.support.seeds import seeds
 from tests.support.tables import data, data_files, files_opened, tuples

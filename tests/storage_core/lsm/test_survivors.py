@@ -3,8 +3,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from storage_core.datafiles import parquet
 from storage_core.engine import plan_scan
-from storage_core.format import parquet
 
 
 @pytest.mark.parametrize("key", [["k"], ["s"], ["s", "k"]], ids="+".join)

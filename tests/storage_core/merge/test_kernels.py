@@ -10,7 +10,7 @@ import pytest
 from storage_core.errors import InvalidInput
 from storage_core.format.schema import KIND, KIND_NAMES, SEQUENCE
 from storage_core.merge.engines import engine_for
-from storage_core.merge.ordering import group_starts, sort_order
+from storage_core.merge.key_order import group_starts, sort_order
 from tests.support import merge_model, merge_tables
 from tests.support.merge_tables import Definition
 from tests.support.seeds import seeds

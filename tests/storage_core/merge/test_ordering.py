@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from storage_core.merge.ordering import find_keys, group_starts, sort_order
+from storage_core.merge.key_order import find_keys, group_starts, sort_order
 
 NAN = float("nan")
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from storage_core import Catalog, InvalidInput, Unsupported, engine
-from storage_core.read.sql_text import identifier, literal
+from storage_core.expr.sql_text import identifier, literal
 from tests.support.seeds import seeds
 from tests.support.tables import contents, data, files_opened
 

@@ -9,10 +9,10 @@ import pytest
 from pyspark.sql.types import VariantVal
 
 from storage_core import InvalidInput, variant
-from storage_core.format.type_text import parse_type
-from storage_core.format.variant.binary import MAX_BYTES
-from storage_core.format.variant.extraction import extracted
-from storage_core.format.variant.shredding import assembled, shredded
+from storage_core.types.parser import parse_type
+from storage_core.variant_codec.binary import MAX_BYTES
+from storage_core.variant_codec.extraction import extracted
+from storage_core.variant_codec.shredder import assembled, shredded
 from tests.support import documents
 from tests.support.seeds import seeds
 

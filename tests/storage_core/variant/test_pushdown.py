@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from storage_core import InvalidInput, variant
-from storage_core.format import parquet
+from storage_core.datafiles import parquet
 from tests.support.counting import bytes_read
 from tests.support.seeds import seeds
 

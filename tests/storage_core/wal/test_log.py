@@ -19,7 +19,7 @@ from storage_core import (
     Unavailable,
     Unsupported,
 )
-from storage_core.wal import flushing
+from storage_core.wal import flush
 from storage_core.wal.frames import Batch, decode_segment, encode_frame
 from storage_core.wal.log import Log
 
@@ -268,7 +268,7 @@ def test_a_flush_that_stalls_through_a_takeover_lands_once(table, open_writer, m
     old.write(rows(1))
     once(
         monkeypatch,
-        flushing,
+        flush,
         "commit_write",
         lambda commit, *a: (staged.set(), go_on.wait(30), commit(*a))[2],
     )
@@ -278,7 +278,7 @@ def test_a_flush_that_stalls_through_a_takeover_lands_once(table, open_writer, m
         if winner == "old":
             once(
                 monkeypatch,
-                flushing,
+                flush,
                 "commit_write",
                 lambda commit, *a: (go_on.set(), late.result(), commit(*a))[2],
             )

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from storage_core import Catalog, CommitUnknown, InvalidInput, Unavailable, Unsupported
-from storage_core.wal import flushing
+from storage_core.wal import flush
 from tests.support import merge_tables
 from tests.support.forks import Forks
 from tests.support.s3_proxy import proxy_for
@@ -35,14 +35,14 @@ def eventually(condition):
 @pytest.fixture
 def outage(monkeypatch):
     """While the list holds an error, every flush fails with it."""
-    errors, commit = [], flushing.commit_write
+    errors, commit = [], flush.commit_write
 
     def commit_or_fail(*arguments):
         for error in errors:
             raise error
         return commit(*arguments)
 
-    monkeypatch.setattr(flushing, "commit_write", commit_or_fail)
+    monkeypatch.setattr(flush, "commit_write", commit_or_fail)
     return errors
 
 
@@ -264,7 +264,7 @@ def test_a_lasting_failure_stops_writes_and_keeps_the_rows(table, open_writer, o
 
 
 def test_a_flush_whose_outcome_was_unknown_is_not_repeated(table, open_writer, monkeypatch):
-    writer, commit = open_writer(table), flushing.commit_write
+    writer, commit = open_writer(table), flush.commit_write
 
     def lose_reply(*arguments):
         commit(*arguments)
@@ -272,7 +272,7 @@ def test_a_flush_whose_outcome_was_unknown_is_not_repeated(table, open_writer, m
 
     writer.write(rows(1))
     with monkeypatch.context() as lossy:
-        lossy.setattr(flushing, "commit_write", lose_reply)
+        lossy.setattr(flush, "commit_write", lose_reply)
         with pytest.raises(CommitUnknown):
             writer.flush()
     writer.write(rows(2))

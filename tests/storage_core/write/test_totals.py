@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from storage_core import InvalidInput, engine
-from storage_core.write.landing import Landing
+from storage_core.write.rebase import Landing
 from tests.support.tables import contents, data, data_files, files_opened
 
 BIG = 2_000_000_000

@@ -9,7 +9,7 @@ import pytest
 
 from storage_core import CommitConflict, InvalidInput, Progress, Unavailable
 from storage_core.engine import commit_write, definition, plan_write, widen_key
-from storage_core.format.type_text import parse_type
+from storage_core.types.parser import parse_type
 from storage_core.write import widen
 from tests.simulation.memory import CHANGES
 from tests.simulation.script import SNAPSHOT, Script, rows

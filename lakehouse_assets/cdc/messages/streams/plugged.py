@@ -7,7 +7,7 @@ from datetime import UTC
 
 import numpy as np
 
-from lakehouse_assets.cdc.formats.choice import Formats
+from lakehouse_assets.cdc.envelopes.choice import Formats
 from lakehouse_assets.cdc.messages.streams.source import Bounds, Stream
 from lakehouse_assets.cdc.pieces import Piece, Reader, Records
 from lakehouse_assets.cdc.plugins import Record, Source

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from math import ceil
 from typing import NamedTuple
 
-from lakehouse_assets.cdc.formats import choice
-from lakehouse_assets.cdc.formats.choice import Formats
-from lakehouse_assets.cdc.formats.parser import AVRO, is_framed
+from lakehouse_assets.cdc.envelopes import choice
+from lakehouse_assets.cdc.envelopes.choice import Formats
+from lakehouse_assets.cdc.envelopes.parser import AVRO, is_framed
 from lakehouse_assets.cdc.messages.inputs import TASK_BYTES, Input, Listing, Plan
 from lakehouse_assets.cdc.messages.ledger import Entry, Ledger
 from lakehouse_assets.cdc.pieces import Piece, Reader, Records

@@ -20,9 +20,9 @@ from bson import (
 )
 
 from lakehouse_assets.cdc.databases.protocol import Reading
-from lakehouse_assets.cdc.mongodb.documents import rows_of
+from lakehouse_assets.cdc.sources.mongodb.documents import rows_of
 from storage_core.errors import InvalidInput
-from storage_core.format.type_text import parse_type
+from storage_core.types.parser import parse_type
 from tests.support.source_logs import Watcher, loaded, opened
 
 HEX, DASHED = "65a1b2c3d4e5f60718293a4b", "12345678-1234-5678-1234-567812345678"

@@ -8,7 +8,7 @@ from bson import Timestamp
 
 from lakehouse_assets import cdc
 from lakehouse_assets.cdc.databases.protocol import Boundary, Diverged
-from lakehouse_assets.cdc.mongodb.positions import Change, number_of, place_of
+from lakehouse_assets.cdc.sources.mongodb.positions import Change, number_of, place_of
 from storage_core import Catalog
 from storage_core.errors import Unavailable
 from tests.support.mongodb import Private

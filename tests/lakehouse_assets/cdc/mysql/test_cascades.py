@@ -7,8 +7,8 @@ import pytest
 
 from lakehouse_assets import cdc
 from lakehouse_assets.cdc import TableSpec
-from lakehouse_assets.cdc.databases import following
-from lakehouse_assets.cdc.mysql.database import MySQL
+from lakehouse_assets.cdc.databases import follower
+from lakehouse_assets.cdc.sources.mysql.database import MySQL
 from tests.lakehouse_assets.cdc.mysql.test_syncing import assert_mirrored, rows, sync
 from tests.support.mysql import Shop
 
@@ -131,7 +131,7 @@ def test_a_foreign_key_that_comes_later(catalog, shop8):
 
 
 def test_a_following_sync_watches_a_new_foreign_key(catalog, shop8, monkeypatch):
-    monkeypatch.setattr(following, "SURVEY_SECONDS", 0.05)
+    monkeypatch.setattr(follower, "SURVEY_SECONDS", 0.05)
     shop8(PLAIN + "ALTER TABLE t DROP FOREIGN KEY f")
     sync(catalog, shop8.url)
     interval = timedelta(seconds=0.05)

@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 
 from lakehouse_assets.cdc.databases.protocol import Boundary, PositionLost, Reading, Rows, Stale
-from lakehouse_assets.cdc.mysql.connection import Connection
-from lakehouse_assets.cdc.mysql.gtids import Gtids
+from lakehouse_assets.cdc.sources.mysql.connection import Connection
+from lakehouse_assets.cdc.sources.mysql.gtids import Gtids
 from storage_core import LakehouseError
 from storage_core.errors import Corrupt, Unavailable
 from tests.support.mysql import Shop

@@ -11,9 +11,9 @@ from pymysql import OperationalError
 
 from lakehouse_assets import cdc
 from lakehouse_assets.cdc import TableSpec
-from lakehouse_assets.cdc.databases import following
-from lakehouse_assets.cdc.mysql import database, definitions
-from lakehouse_assets.cdc.mysql.columns import as_digits
+from lakehouse_assets.cdc.databases import follower
+from lakehouse_assets.cdc.sources.mysql import database, definitions
+from lakehouse_assets.cdc.sources.mysql.columns import as_digits
 from storage_core import Table
 from storage_core.errors import InvalidInput
 from tests.support.mirroring import survive_kills
@@ -270,7 +270,7 @@ def test_same_named_tables_of_two_databases_apart_and_merged(catalog, shop, tmp_
 
 
 def test_a_following_sync_outlives_its_connections_and_finds_new_tables(catalog, shop, monkeypatch):
-    monkeypatch.setattr(following, "SURVEY_SECONDS", 0.1)
+    monkeypatch.setattr(follower, "SURVEY_SECONDS", 0.1)
     shop("CREATE TABLE t (id INT PRIMARY KEY)")
     with closing(
         cdc.follow(catalog, shop.url, "ods", {}, discover=True, interval=timedelta(seconds=0.05))

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from lakehouse_assets.cdc.databases.protocol import Reading
-from storage_core.format.types import STRING
+from storage_core.types.datatypes import STRING
 from tests.support.seeds import seeds
 from tests.support.source_logs import Watcher, loaded, opened
 

@@ -7,7 +7,7 @@ import pytest
 
 from lakehouse_assets.cdc import TableSpec
 from lakehouse_assets.cdc.databases.mirror import Mirror
-from lakehouse_assets.cdc.postgresql import reading
+from lakehouse_assets.cdc.sources.postgresql import select
 from tests.support.postgresql import reloaded
 from tests.support.seeds import seeds
 
@@ -157,14 +157,14 @@ def test_a_dropped_table_keeps_its_last_rows_and_holds_no_log(synced):
 )
 def test_ddl_during_a_load(pg, monkeypatch, statements, restarts):
     pg(TABLE)
-    real, calls = reading.read, []
+    real, calls = select.read, []
 
     def read(*arguments):
         calls.append(arguments)
         pg(statements if len(calls) == 2 else "")
         return real(*arguments)
 
-    monkeypatch.setattr(reading, "read", read)
+    monkeypatch.setattr(select, "read", read)
     assert reloaded(pg.sync(options={"chunk_rows": 2, "connections": 1})["t"]) == restarts
     pg.assert_mirrored("t")
 

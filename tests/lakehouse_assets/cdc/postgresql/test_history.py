@@ -9,9 +9,9 @@ import pytest
 from lakehouse_assets import cdc
 from lakehouse_assets.cdc import TableSpec, databases
 from lakehouse_assets.cdc.address import parse
-from lakehouse_assets.cdc.door import make_job
-from lakehouse_assets.cdc.postgresql import connect, reading
-from lakehouse_assets.cdc.postgresql.replication import Slot, number
+from lakehouse_assets.cdc.api import make_job
+from lakehouse_assets.cdc.sources.postgresql import connect, select
+from lakehouse_assets.cdc.sources.postgresql.replication import Slot, number
 from tests.support.postgresql import Shop, reloaded, running_server
 
 pytestmark = pytest.mark.postgresql
@@ -115,7 +115,7 @@ def test_a_table_that_is_not_synced_after_a_restore_is_reloaded_when_it_is(shop)
 
 @pytest.mark.parametrize("event", ["restart", "restore"])
 def test_a_load_resumes_only_in_the_history_that_its_rows_came_from(shop, monkeypatch, event):
-    pg, real, calls = shop, reading.read, []
+    pg, real, calls = shop, select.read, []
     pg("INSERT INTO t SELECT generate_series(2, 6)")
 
     def read(*arguments):
@@ -124,7 +124,7 @@ def test_a_load_resumes_only_in_the_history_that_its_rows_came_from(shop, monkey
             raise Interrupted
         return real(*arguments)
 
-    monkeypatch.setattr(reading, "read", read)
+    monkeypatch.setattr(select, "read", read)
     options = {"chunk_rows": 2, "connections": 1}
     with pytest.raises(Interrupted):
         pg.sync(options=options)

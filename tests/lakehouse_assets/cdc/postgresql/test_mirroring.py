@@ -10,9 +10,9 @@ import pytest
 
 from lakehouse_assets import cdc
 from lakehouse_assets.cdc import TableSpec, databases
-from lakehouse_assets.cdc.databases import filling, intake, loading, streaming
-from lakehouse_assets.cdc.door import make_job
-from lakehouse_assets.cdc.postgresql import reading
+from lakehouse_assets.cdc.api import make_job
+from lakehouse_assets.cdc.databases import change_buffer, loader, log_reader, toast
+from lakehouse_assets.cdc.sources.postgresql import select
 from lakehouse_assets.cdc.spec import Discover
 from storage_core import Catalog, InvalidInput
 
@@ -28,14 +28,14 @@ class Interrupted(BaseException):
 
 def between_chunks(monkeypatch, act):
     """Call `act(n)` before the nth chunk is read, counting from 1."""
-    real, calls = reading.read, []
+    real, calls = select.read, []
 
     def read(*arguments):
         calls.append(arguments[2])
         act(len(calls))
         return real(*arguments)
 
-    monkeypatch.setattr(reading, "read", read)
+    monkeypatch.setattr(select, "read", read)
     return calls
 
 
@@ -111,7 +111,7 @@ def test_a_chunk_that_waits_behind_a_rewrite_still_finds_the_rows(pg, monkeypatc
 def test_connections_are_capped_whatever_the_number_of_tables(pg, monkeypatch):
     for number in range(12):
         pg(ORDERS.replace("orders", f"t{number}"))
-    real, counts, lock = reading._copy, [], threading.Lock()
+    real, counts, lock = select._copy, [], threading.Lock()
 
     def copy(*arguments):
         time.sleep(0.02)
@@ -125,7 +125,7 @@ def test_connections_are_capped_whatever_the_number_of_tables(pg, monkeypatch):
             )
         return real(*arguments)
 
-    monkeypatch.setattr(reading, "_copy", copy)
+    monkeypatch.setattr(select, "_copy", copy)
     assert len(pg.sync(options={"connections": 2})) == 12
     assert max(counts) == 2
 
@@ -145,7 +145,7 @@ def test_each_table_skips_what_it_has_and_the_slot_waits_for_the_last(pg):
 
 def test_an_append_only_table_gets_each_row_once_and_its_application_can_still_delete(pg, monkeypatch):
     pg("CREATE TABLE clicks (n int); INSERT INTO clicks VALUES (1), (1), (NULL)")
-    real = reading.snapshot
+    real = select.snapshot
 
     def snapshot(*arguments):
         pg("INSERT INTO clicks VALUES (2)")
@@ -154,7 +154,7 @@ def test_an_append_only_table_gets_each_row_once_and_its_application_can_still_d
         pg("INSERT INTO clicks VALUES (3)")
         return (yield from rows)
 
-    monkeypatch.setattr(reading, "snapshot", snapshot)
+    monkeypatch.setattr(select, "snapshot", snapshot)
     result = pg.sync({"clicks": TableSpec(append_only=True)})["clicks"]
     pg.assert_mirrored("clicks")
     assert "would go unnoticed" in result.warnings[0]
@@ -207,10 +207,10 @@ def test_a_large_value_that_the_table_has_lost_is_not_made_null_silently(pg):
 
 def test_a_transaction_larger_than_memory_is_one_commit(pg, monkeypatch):
     for module, name in [
-        (intake, "_DECODE_BYTES"),
-        (streaming, "_UNDECODED_BYTES"),
-        (streaming, "_DECODED_BYTES"),
-        (filling, "_BLOCK_BYTES"),
+        (change_buffer, "_DECODE_BYTES"),
+        (log_reader, "_UNDECODED_BYTES"),
+        (log_reader, "_DECODED_BYTES"),
+        (toast, "_BLOCK_BYTES"),
     ]:
         monkeypatch.setattr(module, name, 1000)
     pg(f"{DOCUMENTS}; INSERT INTO docs VALUES (0, 'a', repeat('x', 10000))")
@@ -414,7 +414,7 @@ def test_polling_names_the_tables_that_a_sync_would_change(pg):
 
 def test_chunks_are_read_on_spark(pg, spark, monkeypatch):
     pg(ORDERS)
-    monkeypatch.setattr(loading.ChunkTask, "_rows", None)  # not in this process
+    monkeypatch.setattr(loader.ChunkTask, "_rows", None)  # not in this process
     result = pg.sync(options={"chunk_rows": 30, "connections": 2}, engine="spark", spark=lambda: spark)[
         "orders"
     ]

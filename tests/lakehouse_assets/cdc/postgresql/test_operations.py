@@ -10,10 +10,10 @@ import pytest
 
 from lakehouse_assets import cdc
 from lakehouse_assets.cdc import TableSpec, databases
-from lakehouse_assets.cdc.databases import compacting, following
-from lakehouse_assets.cdc.databases.intake import Intake
-from lakehouse_assets.cdc.door import make_job
-from lakehouse_assets.cdc.postgresql import pgoutput, reading
+from lakehouse_assets.cdc.api import make_job
+from lakehouse_assets.cdc.databases import compactor, follower
+from lakehouse_assets.cdc.databases.change_buffer import Intake
+from lakehouse_assets.cdc.sources.postgresql import pgoutput, select
 from storage_core import InvalidInput, NotFound, Unavailable
 from tests.support.postgresql import PASSWORD, Shop, running_server
 from tests.support.tools import free_port
@@ -54,9 +54,9 @@ def has(pg, name):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(following, "SURVEY_SECONDS", 0.1)
-    monkeypatch.setattr(following, "RELEASE_SECONDS", 0.1)
-    monkeypatch.setattr(following, "RETRY_SECONDS", (0.2, 0.2))
+    monkeypatch.setattr(follower, "SURVEY_SECONDS", 0.1)
+    monkeypatch.setattr(follower, "RELEASE_SECONDS", 0.1)
+    monkeypatch.setattr(follower, "RETRY_SECONDS", (0.2, 0.2))
 
 
 def test_a_user_who_owns_nothing_reads_a_publication_that_someone_else_made(pg):
@@ -239,7 +239,7 @@ def test_mistakes_in_the_address_are_named_without_the_password(pg):
 
 
 def test_a_row_past_the_limit_stops_its_table(pg, monkeypatch):
-    for module in (pgoutput, reading):
+    for module in (pgoutput, select):
         monkeypatch.setattr(module, "MAX_ROW_BYTES", 2_000_000)
     pg("CREATE TABLE t (id int PRIMARY KEY, v text)")
     pg.sync()
@@ -275,9 +275,9 @@ def test_following_takes_changes_ddl_and_new_tables_while_a_load_is_stuck(pg, im
 def test_a_slow_compaction_delays_no_change_until_too_many_wait_for_it(pg, monkeypatch):
     pg(ORDERS)
     pg.sync()
-    table, real, go = pg.catalog.table("ods.orders"), compacting._compact, threading.Event()
-    monkeypatch.setattr(compacting, "MAX_COMMITS_AHEAD", 7)
-    monkeypatch.setattr(compacting, "_compact", lambda table: go.wait(30) and real(table))
+    table, real, go = pg.catalog.table("ods.orders"), compactor._compact, threading.Event()
+    monkeypatch.setattr(compactor, "MAX_COMMITS_AHEAD", 7)
+    monkeypatch.setattr(compactor, "_compact", lambda table: go.wait(30) and real(table))
     with closing(databases.follow(job(pg), 0.01)) as rounds:
         for number in range(9):
             if number == 8:

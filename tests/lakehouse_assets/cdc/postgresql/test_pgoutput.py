@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from lakehouse_assets.cdc.databases.protocol import Column, Reading, Rows
-from lakehouse_assets.cdc.postgresql import pgoutput
-from lakehouse_assets.cdc.postgresql.positions import Place
+from lakehouse_assets.cdc.sources.postgresql import pgoutput
+from lakehouse_assets.cdc.sources.postgresql.positions import Place
 from storage_core import LakehouseError
 from tests.support.seeds import seeds
 

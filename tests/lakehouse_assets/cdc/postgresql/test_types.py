@@ -11,7 +11,7 @@ import pytest
 from lakehouse_assets import cdc
 from lakehouse_assets.cdc import TableSpec
 from lakehouse_assets.cdc.databases.mirror import Mirror
-from lakehouse_assets.cdc.postgresql import catalog, database, pgoutput
+from lakehouse_assets.cdc.sources.postgresql import catalog, database, pgoutput
 from lakehouse_assets.cdc.unfit import text_column
 from storage_core import variant
 from storage_core.engine import definition

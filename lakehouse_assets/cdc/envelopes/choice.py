@@ -1,0 +1,104 @@
+"""Which format a source has: the one given, or the one that its first messages show."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from lakehouse_assets.cdc.envelopes import csv, placed
+from lakehouse_assets.cdc.envelopes.bson import Bson
+from lakehouse_assets.cdc.envelopes.canal import Canal
+from lakehouse_assets.cdc.envelopes.debezium import Debezium
+from lakehouse_assets.cdc.envelopes.maxwell import Maxwell
+from lakehouse_assets.cdc.envelopes.parser import BOM, Parser, apparent_format
+from lakehouse_assets.cdc.envelopes.plain import Json
+from lakehouse_assets.cdc.envelopes.plugged import Plugged
+from lakehouse_assets.cdc.plugins import Format
+from storage_core.errors import InvalidInput, Unsupported, suggest
+
+SAMPLE = 200  # so many messages decide
+
+_PARSERS: dict[str, Parser] = {it.name: it for it in (Debezium(), Canal(), Maxwell(), Bson(), Json())}
+NAMES = (*_PARSERS, csv.Csv.name)
+PLAIN = (Json.name, csv.Csv.name)
+NAMELESS = (*PLAIN, Plugged.name)  # their rows need not say which table they are of
+
+
+def check_format(given: object) -> None:
+    """Refuse what is neither the name of a format nor a format of the user's own."""
+    if (
+        given is None
+        or given in NAMES
+        or (isinstance(given, Format) and not isinstance(given, str | bytes | type))
+    ):
+        return
+    if not isinstance(given, str):
+        raise InvalidInput(f"A format is a name, or an object with decode(record), not {given!r}.")
+    if re.search("avro|protobuf", given, re.IGNORECASE):
+        raise Unsupported(
+            f"The message format {given} is not supported. Have the connector write JSON, with "
+            "org.apache.kafka.connect.json.JsonConverter, or give a format of your own."
+        )
+    raise InvalidInput(f"There is no message format {given!r}. Use one of {', '.join(NAMES)}.")
+
+
+@dataclass(frozen=True)
+class Formats:
+    """What the caller said of the format. `given` is empty if it is to be detected."""
+
+    OPTIONS: ClassVar[tuple[str, ...]] = (*csv.OPTIONS, placed.OPTION)
+
+    given: str = ""
+    own: Format | None = None
+    style: csv.Style = field(default_factory=csv.Style)
+    operation: str = ""
+
+    @classmethod
+    def of(cls, given: str | Format | None, options: Mapping[str, Any], *, alone: bool = False) -> "Formats":
+        """From a call's format and source options, which are all the format's if they stand `alone`."""
+        check_format(given)
+        for name in options:
+            if name not in cls.OPTIONS and (alone or name.startswith(("csv.", "operation"))):
+                raise InvalidInput(f"There is no source option {name!r}. {suggest(name, cls.OPTIONS)}")
+        operation = str(options.get(placed.OPTION, ""))
+        if styled := [name for name in options if name in csv.OPTIONS]:
+            if given not in (None, csv.Csv.name):
+                raise InvalidInput(f"The option {styled[0]} is for the format csv. Remove one of the two.")
+            return cls(csv.Csv.name, style=csv.Style.of(options), operation=operation)
+        if isinstance(given, str | None):
+            return cls(given or "", operation=operation)
+        return cls(Plugged.name, given, operation=operation)
+
+    def parser(self, name: str) -> Parser:
+        """The parser of a piece's format. While that is unknown, Debezium's says what is wrong."""
+        if name in PLAIN:
+            return placed.Placed(Json() if name == Json.name else csv.Csv(self.style), self.operation)
+        if name and self.operation:
+            raise InvalidInput(f"the option {placed.OPTION} is for plain rows, not for {name}. Remove it.")
+        if name == Plugged.name and self.own:
+            return Plugged(self.own)
+        if name == Plugged.name:
+            raise InvalidInput("the source was read with a format of your own. Give it as `format` again.")
+        if name and name not in _PARSERS:
+            raise Unsupported(f"the source was read as {name}, which this release lacks. Upgrade.")
+        return _PARSERS[name or Debezium.name]
+
+
+def detect(sample: Sequence[bytes]) -> str:
+    """The format of some messages, or nothing if they do not tell. An envelope counts before a plain row."""
+    found = ""
+    for value in sample:
+        if (apparent := apparent_format(value)) and apparent != Json.name:
+            return apparent
+        found = apparent or found
+    return found
+
+
+def looks_like_csv(sample: Sequence[bytes]) -> bool:
+    """Whether a file's first two lines have as many separators."""
+    first = [line.removeprefix(BOM) for line in sample if line.strip()][:2]
+    if len(first) < 2 or first[0].lstrip().startswith((b"{", b"[")):
+        return False
+    sign = csv.likely_delimiter(first[0]).encode()
+    header, row = (re.sub(rb'"[^"]*"', b"", line).count(sign) for line in first)
+    return 0 < header == row

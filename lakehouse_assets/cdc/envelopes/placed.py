@@ -1,0 +1,112 @@
+"""Plain rows with what is known of them from outside: their folders, and their column of operations."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakehouse_assets.cdc.decode import texts
+from lakehouse_assets.cdc.decode import tokens as tk
+from lakehouse_assets.cdc.decode.columns import Column
+from lakehouse_assets.cdc.decode.connect import Shape
+from lakehouse_assets.cdc.decode.messages import Dialect, Source, Spelled
+from lakehouse_assets.cdc.envelopes import dms, hive, plain
+from lakehouse_assets.cdc.envelopes.parser import Parsed, Parser
+from lakehouse_assets.cdc.pieces import Records
+from lakehouse_assets.cdc.spec import Origin
+from storage_core.errors import suggest
+
+OPTION = "operation-column"
+NONE = "none"  # as that option, makes data of DMS's column
+
+_TAG = b"placed"
+
+
+class _Place(NamedTuple):
+    folders: hive.Folders
+    operation: str = ""
+    required: bool = False  # whether every row must have the operation
+
+
+class Placed(Parser):
+    """Wraps the parser of JSON or CSV rows. `operation` is the declared column of operations, if any."""
+
+    def __init__(self, rows: Parser, operation: str) -> None:
+        self.rows, self.operation = rows, operation
+        self.name, self.dialect = rows.name, _Rows(rows.dialect)
+
+    def parse(self, records: Records, known: Collection[Origin]) -> Parsed:
+        """The changes of some records, whose schema then begins with their place."""
+        parsed = self.rows.parse(records, known)
+        position = 0 if self.operation == NONE else records.position
+        operation = "" if self.operation == NONE else self.operation or (dms.OP if position else "")
+        if not (operation or records.folders):
+            return parsed
+        place = _Place(records.folders, operation, bool(self.operation) and position != dms.FULL_LOAD)
+        prefix, source = _TAG + msgspec.json.encode(place) + b"\n", Source(lsn=position)
+        own = placed = None
+        for message in parsed.messages:
+            if message.op != "d":  # a tombstone has only its key
+                if message.schema is not own:
+                    own, placed = message.schema, msgspec.Raw(prefix + bytes(message.schema))
+                message.schema = placed or message.schema
+                message.source = source if position else message.source
+        return parsed
+
+
+@dataclass(frozen=True)
+class _Rows(plain.Rows):
+    rows: Dialect
+
+    def shapes(self, schema: bytes) -> dict[str, Shape]:
+        place, own = _unpacked(schema)
+        return {name: it for name, it in self.rows.shapes(own).items() if name != place.operation}
+
+    def split(self, schema: bytes, images: Sequence[Any], key: Sequence[str]) -> dict[str, pa.Array]:
+        place, own = _unpacked(schema)
+        tokens = self.rows.split(own, images, key)
+        spelled = {name.casefold(): name for name in tokens}
+        for folder, value in place.folders.items():
+            if (name := spelled.get(folder.casefold())) is None:
+                tokens[folder] = pa.repeat(_token(value), len(images))
+            elif self.rows is plain.Json.dialect:
+                tokens[name] = hive.filled(tokens[name], value)
+        if place.operation and (given := tokens.pop(place.operation, None)) is not None:
+            tokens["__op"] = texts.quoted(dms.operations(place.operation, tk.unquoted(given)))
+        elif place.operation and place.required:
+            reason = f"the row lacks the {OPTION} {place.operation!r}. {suggest(place.operation, tokens)}"
+            raise tk.BadTable(0, reason)
+        return tokens
+
+    def respell(
+        self, schema: bytes, name: str, tokens: pa.Array, shape: Shape | None, known: Column | None
+    ) -> Spelled:
+        place, own = _unpacked(schema)
+        value = place.folders.get(name)
+        if value is None or shape or not pc.all(pc.equal(tokens, _token(value))).as_py():
+            return self.rows.respell(own, name, tokens, shape, known)
+        if known and known.stored:  # month=01 is a number, if an earlier folder has made the column one
+            declared = replace(known, state="declared")
+            return texts.respell(name, tokens, declared, texts.Figures())._replace(known=known)
+        return texts.respell(name, tokens, known, texts.Figures())
+
+
+def _token(value: str | None) -> pa.Scalar:
+    return texts.quoted(pa.array([value], pa.string()))[0]
+
+
+def _unpacked(schema: bytes) -> tuple[_Place, bytes]:
+    """The place that a schema begins with, and the format's own schema."""
+    if not schema.startswith(_TAG):
+        return _Place({}), schema
+    place, _, own = schema.removeprefix(_TAG).partition(b"\n")
+    return _decoded(place), own
+
+
+@lru_cache(maxsize=1024)
+def _decoded(place: bytes) -> _Place:
+    return msgspec.json.decode(place, type=_Place)

@@ -1,0 +1,13 @@
+"""MongoDB as a source: chunks of its collections, then a change stream."""
+
+from lakehouse_assets import extras
+from lakehouse_assets.cdc.address import Address
+from lakehouse_assets.cdc.databases.protocol import Database
+
+
+def connect(address: Address, reader: str) -> Database:
+    """The source at a mongodb:// address. MongoDB keeps nothing for a reader, so its name is not needed."""
+    extras.require("mongodb")
+    from lakehouse_assets.cdc.sources.mongodb.database import MongoDB
+
+    return MongoDB(address)

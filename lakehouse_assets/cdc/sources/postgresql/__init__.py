@@ -1,0 +1,13 @@
+"""PostgreSQL as a source, through logical replication and its built-in plugin pgoutput."""
+
+from lakehouse_assets import extras
+from lakehouse_assets.cdc.address import Address
+from lakehouse_assets.cdc.databases.protocol import Database
+
+
+def connect(address: Address, reader: str) -> Database:
+    """The database at an address. Nothing is opened yet."""
+    extras.require("postgresql")
+    from lakehouse_assets.cdc.sources.postgresql.database import PostgreSQL
+
+    return PostgreSQL(address, reader)

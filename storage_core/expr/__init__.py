@@ -1,0 +1,1 @@
+"""Filters, as trees that are evaluated on rows and on statistics."""
