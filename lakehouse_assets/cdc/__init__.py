@@ -2,8 +2,9 @@
 
 from lakehouse_assets.cdc.api import follow, poll, preflight, publish, reconcile, remove, sync
 from lakehouse_assets.cdc.plugins import Change, Format, Record, Source
-from lakehouse_assets.cdc.results import Comparison, Finding, News, Published, TableResult
+from lakehouse_assets.cdc.results import Comparison, Finding, News, TableResult
 from lakehouse_assets.cdc.spec import Discover, TableSpec
+from lakehouse_assets.publish.publisher import Published
 
 __all__ = [
     "Change",

@@ -7,16 +7,17 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from lakehouse_assets import fields
-from lakehouse_assets.cdc import address, databases
 from lakehouse_assets.cdc.envelopes.choice import check_format
-from lakehouse_assets.cdc.job import Job
-from lakehouse_assets.cdc.messages import monitor, runner
-from lakehouse_assets.cdc.messages.registry import open_input
 from lakehouse_assets.cdc.plugins import Format, Source
-from lakehouse_assets.cdc.publishing.publisher import Publisher
 from lakehouse_assets.cdc.reconciliation import compare
-from lakehouse_assets.cdc.results import Comparison, Finding, News, Published, TableResult
+from lakehouse_assets.cdc.results import Comparison, Finding, News, TableResult
+from lakehouse_assets.cdc.runners import databases
+from lakehouse_assets.cdc.runners.messages import monitor, runner
+from lakehouse_assets.cdc.sink.job import Job
+from lakehouse_assets.cdc.sources.registry import open_input
 from lakehouse_assets.cdc.spec import UNDECLARED, Discover, Routes, TableSpec, check_specs
+from lakehouse_assets.clients import address
+from lakehouse_assets.publish.publisher import Published, Publisher
 from storage_core import Catalog, Table
 from storage_core.errors import InvalidInput, Unsupported, suggest
 

@@ -141,15 +141,6 @@ class Comparison:
         return f"{self.table}: {'' if self.complete else 'at least '}{counts}{keys}. {advice}"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Published:
-    """What a call sent to a topic."""
-
-    messages: int  # without tombstones
-    snapshot: int  # the topic holds every change up to this one
-    warnings: tuple[str, ...] = ()
-
-
 def shown(value: pa.Scalar) -> str:
     """A key's value, for a message."""
     is_bytes = pa.types.is_binary(value.type)

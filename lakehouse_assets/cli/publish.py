@@ -17,7 +17,7 @@ from storage_core.errors import Unavailable
 
 if TYPE_CHECKING:
     from lakehouse_assets.cdc import Published
-    from lakehouse_assets.cdc.publishing.publisher import Publisher
+    from lakehouse_assets.publish.publisher import Publisher
 
 _RETRY_SECONDS = 5.0
 _FIELDS = ("table", "topic", "messages", "snapshot", "warnings")
@@ -47,8 +47,8 @@ def publish(
     """
     pause, options = arguments.pause(interval, follow=follow), arguments.pairs(topic_option, "--topic-option")
 
-    from lakehouse_assets.cdc.address import parse
-    from lakehouse_assets.cdc.publishing.publisher import Publisher
+    from lakehouse_assets.clients.address import parse
+    from lakehouse_assets.publish.publisher import Publisher
 
     address, table = parse(topic, options), arguments.existing(warehouse).table(name)
     connect = partial(Publisher, table, address, columns=arguments.names(columns), schemas=schemas)

@@ -17,7 +17,7 @@ from lakehouse_assets.cdc.decode import tokens as tk
 from lakehouse_assets.cdc.envelopes import dms, hive
 from lakehouse_assets.cdc.envelopes.csv import Style
 from lakehouse_assets.cdc.envelopes.placed import NONE
-from lakehouse_assets.cdc.shaping import exclusions
+from lakehouse_assets.cdc.sink import exclusions
 from lakehouse_assets.cdc.spec import TableSpec, excludes
 from lakehouse_assets.transfer.blocks import Block, Warn, located, located_in
 from lakehouse_assets.transfer.casts import cast, unnamed

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lakehouse_assets import cdc, extras
-from lakehouse_assets.cdc.address import DATABASES
+from lakehouse_assets.clients.address import DATABASES
 from storage_core import Unsupported
 
 PROJECT = tomllib.loads((Path(extras.__file__).parents[1] / "pyproject.toml").read_text())["project"]

@@ -6,10 +6,10 @@ import time
 from contextlib import closing
 
 from lakehouse_assets import cdc
-from lakehouse_assets.cdc import databases
 from lakehouse_assets.cdc.api import make_job
-from lakehouse_assets.cdc.databases import follower
-from lakehouse_assets.cdc.databases.state import Stored
+from lakehouse_assets.cdc.runners import databases
+from lakehouse_assets.cdc.runners.databases import follower
+from lakehouse_assets.cdc.sink.databases.state import Stored
 from tests.support.forks import Forks
 
 KILLS = int(os.environ.get("LAKEHOUSE_TEST_KILLS", "20"))

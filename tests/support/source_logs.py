@@ -5,8 +5,8 @@ from contextlib import closing
 
 import pyarrow as pa
 
-from lakehouse_assets.cdc.address import parse
-from lakehouse_assets.cdc.databases.protocol import Boundary, Reading, Rows
+from lakehouse_assets.cdc.sources.database import Boundary, Reading, Rows
+from lakehouse_assets.clients.address import parse
 
 KINDS = ("+I", "-U", "+U", "-D")
 

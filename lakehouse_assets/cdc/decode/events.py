@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc import order
+from lakehouse_assets.cdc.changes import order
+from lakehouse_assets.cdc.changes.unfit import text_column
 from lakehouse_assets.cdc.decode import encodings, limits, renames, values
 from lakehouse_assets.cdc.decode import tokens as tk
 from lakehouse_assets.cdc.decode.columns import BIGINT, Column, choose, common
@@ -23,7 +24,6 @@ from lakehouse_assets.cdc.decode.numbers import MEND
 from lakehouse_assets.cdc.decode.renames import Rename, final_name
 from lakehouse_assets.cdc.decode.stamps import COLUMNS, Log, stamps_of
 from lakehouse_assets.cdc.shaping.rows import Shaping
-from lakehouse_assets.cdc.unfit import text_column
 from storage_core.errors import suggest
 from storage_core.format.schema import DELETE, INSERT, KEY_PREFIX, KIND, ROW_KIND, SEQUENCE, UPDATE_AFTER
 from storage_core.types.datatypes import STRING, TEXTS

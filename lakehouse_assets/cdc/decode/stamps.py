@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc import order
+from lakehouse_assets.cdc.changes import order
 from lakehouse_assets.cdc.decode.messages import NO_SOURCE, Message, Source
 from lakehouse_assets.cdc.decode.tokens import Ints
 

@@ -16,6 +16,8 @@ import pyarrow.compute as pc
 from msgspec import Raw
 from numpy.typing import NDArray
 
+from lakehouse_assets.cdc.changes.letter_case import second_column
+from lakehouse_assets.cdc.changes.unfit import owner_of, text_column
 from lakehouse_assets.cdc.decode import numbers
 from lakehouse_assets.cdc.decode import tokens as tk
 from lakehouse_assets.cdc.decode.columns import BIGINT, DOUBLE, Column
@@ -23,10 +25,8 @@ from lakehouse_assets.cdc.decode.connect import Shape
 from lakehouse_assets.cdc.decode.messages import Dialect, Long, Message, Source, Spelled
 from lakehouse_assets.cdc.envelopes.debezium import orphaned, why_no_change
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser, json_messages, members
-from lakehouse_assets.cdc.letter_case import second_column
-from lakehouse_assets.cdc.pieces import Records
+from lakehouse_assets.cdc.envelopes.pieces import Records
 from lakehouse_assets.cdc.spec import Origin
-from lakehouse_assets.cdc.unfit import owner_of, text_column
 from storage_core.types.datatypes import BYTES, STRING, TEXTS, Type
 
 _ID = "_id"

@@ -17,7 +17,7 @@ from lakehouse_assets.cdc.decode.connect import MAX_DIGITS, Shape
 from lakehouse_assets.cdc.decode.messages import Dialect, Long, Message, Source, Spelled
 from lakehouse_assets.cdc.envelopes import ddl
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser, json_messages, mistaken
-from lakehouse_assets.cdc.pieces import Records
+from lakehouse_assets.cdc.envelopes.pieces import Records
 from lakehouse_assets.cdc.spec import Origin
 from storage_core.types.datatypes import BYTES, FLOATS, INTEGERS, STRING, Type
 

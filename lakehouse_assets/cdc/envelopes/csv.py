@@ -20,7 +20,7 @@ from lakehouse_assets.cdc.decode.connect import Shape
 from lakehouse_assets.cdc.decode.messages import Message, Spelled
 from lakehouse_assets.cdc.envelopes import formulas, plain
 from lakehouse_assets.cdc.envelopes.parser import BOM, Bad, Parsed, Parser
-from lakehouse_assets.cdc.pieces import MAX_MESSAGE_BYTES, TOO_LONG, Records
+from lakehouse_assets.cdc.envelopes.pieces import MAX_MESSAGE_BYTES, TOO_LONG, Records
 from lakehouse_assets.cdc.spec import Origin
 from storage_core.errors import InvalidInput
 

@@ -21,7 +21,7 @@ from lakehouse_assets.cdc.envelopes.parser import (
     members,
     mistaken,
 )
-from lakehouse_assets.cdc.pieces import Records
+from lakehouse_assets.cdc.envelopes.pieces import Records
 from lakehouse_assets.cdc.spec import Origin
 
 OPS = frozenset("crudt")

@@ -10,7 +10,7 @@ from lakehouse_assets.cdc.decode.stamps import NAMELESS
 from lakehouse_assets.cdc.decode.tokens import NULL
 from lakehouse_assets.cdc.envelopes import ddl
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser, json_messages, members, mistaken
-from lakehouse_assets.cdc.pieces import Records
+from lakehouse_assets.cdc.envelopes.pieces import Records
 from lakehouse_assets.cdc.spec import Origin
 
 _OPS = {"insert": "c", "bootstrap-insert": "c", "update": "u", "delete": "d"}

@@ -16,7 +16,7 @@ from lakehouse_assets.cdc.decode.connect import Shape
 from lakehouse_assets.cdc.decode.messages import Dialect, Source, Spelled
 from lakehouse_assets.cdc.envelopes import dms, hive, plain
 from lakehouse_assets.cdc.envelopes.parser import Parsed, Parser
-from lakehouse_assets.cdc.pieces import Records
+from lakehouse_assets.cdc.envelopes.pieces import Records
 from lakehouse_assets.cdc.spec import Origin
 from storage_core.errors import suggest
 

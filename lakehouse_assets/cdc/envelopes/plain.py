@@ -16,7 +16,7 @@ from lakehouse_assets.cdc.decode.columns import Column
 from lakehouse_assets.cdc.decode.connect import Shape, row_shapes
 from lakehouse_assets.cdc.decode.messages import Dialect, Message, Source, Spelled
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser, json_messages, members
-from lakehouse_assets.cdc.pieces import Records
+from lakehouse_assets.cdc.envelopes.pieces import Records
 from lakehouse_assets.cdc.spec import Origin
 from storage_core.format.schema import DELETE, INSERT, ROW_KIND, UPDATE_AFTER
 

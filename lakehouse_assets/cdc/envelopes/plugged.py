@@ -16,7 +16,7 @@ from lakehouse_assets.cdc.decode.connect import MAX_DIGITS, Shape
 from lakehouse_assets.cdc.decode.messages import Dialect, Message, Source
 from lakehouse_assets.cdc.decode.tokens import NULL, TOO_DEEP
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser
-from lakehouse_assets.cdc.pieces import MAX_MESSAGE_BYTES, TOO_LONG, Records
+from lakehouse_assets.cdc.envelopes.pieces import MAX_MESSAGE_BYTES, TOO_LONG, Records
 from lakehouse_assets.cdc.plugins import Change, Format, Record
 from lakehouse_assets.cdc.results import moment
 from lakehouse_assets.cdc.spec import Origin

@@ -3,13 +3,13 @@
 import time
 from dataclasses import replace
 
-from lakehouse_assets.cdc import databases
-from lakehouse_assets.cdc.databases.follower import RELEASE_SECONDS
-from lakehouse_assets.cdc.databases.mirror import Mirror
-from lakehouse_assets.cdc.databases.protocol import Busy
-from lakehouse_assets.cdc.databases.session import session_of
-from lakehouse_assets.cdc.databases.settings import Settings
-from lakehouse_assets.cdc.job import Job
+from lakehouse_assets.cdc.runners import databases
+from lakehouse_assets.cdc.runners.databases.follower import RELEASE_SECONDS
+from lakehouse_assets.cdc.runners.databases.session import session_of
+from lakehouse_assets.cdc.sink.databases.mirror import Mirror
+from lakehouse_assets.cdc.sink.job import Job
+from lakehouse_assets.cdc.sources.database import Busy
+from lakehouse_assets.cdc.sources.settings import Settings
 from storage_core.errors import LakehouseError, Unavailable
 
 _PAUSE_SECONDS = 0.5

@@ -14,13 +14,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from lakehouse_assets.cdc import databases
-from lakehouse_assets.cdc.databases.settings import Settings
-from lakehouse_assets.cdc.digest import Digest, per_key
-from lakehouse_assets.cdc.job import Job
+from lakehouse_assets.cdc.changes.digest import Digest, per_key
 from lakehouse_assets.cdc.reconciliation import catch_up
-from lakehouse_assets.cdc.reconciliation.source_rows import Source
+from lakehouse_assets.cdc.reconciliation.source_rows import Source, source_of
 from lakehouse_assets.cdc.results import DIFFERENCE, Comparison
+from lakehouse_assets.cdc.sink.job import Job
+from lakehouse_assets.cdc.sources.settings import Settings
 from storage_core.errors import CommitConflict, LakehouseError, about
 
 MAX_KEYS = 1_000_000
@@ -53,7 +52,7 @@ class _Comparing:
         self.table = job.catalog.table(f"{job.database}.{name}")
 
     def run(self, *, repair: bool) -> Comparison:
-        with databases.source_of(self.job, self.name) as source:
+        with source_of(self.job, self.name) as source:
             stored, self.key = self.table.schema, source.key
             self.schema = pa.schema(stored.field(name).with_nullable(True) for name in source.columns)
             ours, theirs = self._stored("before"), self._read(source, "source")
@@ -114,7 +113,7 @@ class _Comparing:
         """A sync that follows the source commits every second, and each commit outdates what was fetched."""
         for attempt in range(_REPAIRS):
             try:
-                with databases.source_of(self.job, self.name) as source:
+                with source_of(self.job, self.name) as source:
                     source.repair(keys)
                 return
             except CommitConflict:
@@ -138,7 +137,7 @@ class _Comparing:
         return keys.append_column(DIFFERENCE, _KINDS.take(kinds)).filter(still), int((~still).sum())
 
     def _fetched(self, keys: pa.Table, digest: Digest) -> pa.Table:
-        with databases.source_of(self.job, self.name) as source:
+        with source_of(self.job, self.name) as source:
             return _entries(keys, digest, source.fetch)
 
     def _keyless(self, result: Comparison, before: Digest, theirs: Digest) -> Comparison:
@@ -147,7 +146,7 @@ class _Comparing:
             return result
         catch_up.to_now(self.job, self.name)
         after, missing, extra = self._stored("after"), 0, 0
-        with databases.source_of(self.job, self.name) as source:
+        with source_of(self.job, self.name) as source:
             sides = before, after, theirs, self._read(source, "source-after")
         for number in chunks:
             ours, others = np.split(per_key((), *(side.chunk(number) for side in sides))[1], 2)

@@ -8,14 +8,14 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from lakehouse_assets.cdc.databases import keyless
-from lakehouse_assets.cdc.databases.current import conformed, rows_now
-from lakehouse_assets.cdc.databases.dropped import DroppedValues
-from lakehouse_assets.cdc.databases.layout import Layout, layout_of
-from lakehouse_assets.cdc.databases.mirror import Mirror, MustReload
-from lakehouse_assets.cdc.databases.protocol import Database
-from lakehouse_assets.cdc.databases.session import Session, session_of
-from lakehouse_assets.cdc.job import Job
+from lakehouse_assets.cdc.runners.databases.session import Session, session_of
+from lakehouse_assets.cdc.sink.databases import keyless
+from lakehouse_assets.cdc.sink.databases.current import conformed, rows_now
+from lakehouse_assets.cdc.sink.databases.dropped import DroppedValues
+from lakehouse_assets.cdc.sink.databases.layout import Layout, layout_of
+from lakehouse_assets.cdc.sink.databases.mirror import Mirror, MustReload
+from lakehouse_assets.cdc.sink.job import Job
+from lakehouse_assets.cdc.sources.database import Database
 from storage_core import Commit, Table
 from storage_core.engine import definition
 from storage_core.errors import InvalidInput, NotFound, about

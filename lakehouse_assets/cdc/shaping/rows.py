@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc import order
+from lakehouse_assets.cdc.changes import order
 from lakehouse_assets.cdc.decode.tokens import BadRow, Ints, Mask, mask
 from lakehouse_assets.cdc.shaping.expressions import ORIGIN, TIME, Expression
 from lakehouse_assets.cdc.shaping.functions import convert

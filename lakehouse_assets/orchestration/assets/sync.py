@@ -7,9 +7,9 @@ from typing import Any, Unpack
 import dagster as dg
 
 from lakehouse_assets import cdc, fields
-from lakehouse_assets.cdc import address
 from lakehouse_assets.cdc.api import check_source
 from lakehouse_assets.cdc.spec import declared_fields
+from lakehouse_assets.clients import address
 from lakehouse_assets.orchestration.assets import specs
 from lakehouse_assets.orchestration.steps import checks, report
 from lakehouse_assets.orchestration.steps.ingest import DISCOVERS, Sync, ingest

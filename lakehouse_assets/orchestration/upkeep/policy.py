@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 import dagster as dg
 
 from lakehouse_assets import fields
-from lakehouse_assets.cdc.messages.offsets import HEAD
+from lakehouse_assets.cdc.sink.messages.offsets import HEAD
 from lakehouse_assets.orchestration.assets.specs import check_cron
 from lakehouse_assets.upkeep.policy import COMPACT_AT, Tags, matches, policy_options
 from storage_core import Catalog, Corrupt, InvalidInput, NotFound, Table

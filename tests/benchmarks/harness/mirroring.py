@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lakehouse_assets import cdc
-from lakehouse_assets.cdc.databases.protocol import Boundary, Reading
+from lakehouse_assets.cdc.sources.database import Boundary, Reading
 from storage_core import Catalog
 from tests.benchmarks.harness.processes import peak_megabytes
 

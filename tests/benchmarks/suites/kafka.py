@@ -10,11 +10,11 @@ import numpy as np
 
 from lakehouse_assets.cdc import TableSpec
 from lakehouse_assets.cdc.api import make_job
-from lakehouse_assets.cdc.messages import runner
-from lakehouse_assets.cdc.messages.ledger import Ledger, entries_after
-from lakehouse_assets.cdc.messages.read_task import ReadTask, Wanted
-from lakehouse_assets.cdc.messages.registry import open_input
-from lakehouse_assets.cdc.messages.target import declared_layout
+from lakehouse_assets.cdc.runners.messages import runner
+from lakehouse_assets.cdc.sink.messages.read_task import ReadTask, Wanted
+from lakehouse_assets.cdc.sink.messages.target import declared_layout
+from lakehouse_assets.cdc.sources.ledger import Ledger, entries_after
+from lakehouse_assets.cdc.sources.registry import open_input
 from storage_core import Catalog
 from storage_core.tasks import on_threads
 from tests.benchmarks.harness.messages import ingest, write_backlog

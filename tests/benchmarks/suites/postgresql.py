@@ -7,8 +7,8 @@ from contextlib import closing, contextmanager
 from functools import partial
 
 from lakehouse_assets.cdc.api import make_job
-from lakehouse_assets.cdc.databases.session import session_of
-from lakehouse_assets.cdc.databases.state import Stored
+from lakehouse_assets.cdc.runners.databases.session import session_of
+from lakehouse_assets.cdc.sink.databases.state import Stored
 from storage_core import Catalog
 from tests.benchmarks.harness import mirroring
 from tests.support.postgresql import Shop, admin_session, running_server

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lakehouse_assets.cdc.address import parse
-from lakehouse_assets.cdc.databases.settings import Settings
+from lakehouse_assets.cdc.sources.settings import Settings
+from lakehouse_assets.clients.address import parse
 from storage_core import InvalidInput, LakehouseError
 
 

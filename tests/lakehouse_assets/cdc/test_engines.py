@@ -2,7 +2,7 @@
 
 import pytest
 
-from lakehouse_assets.cdc.messages import runner
+from lakehouse_assets.cdc.runners.messages import runner
 from lakehouse_assets.cdc.sources.files import lines
 from lakehouse_assets.scratch import Scratch
 from storage_core.errors import InvalidInput, Unavailable

@@ -7,8 +7,8 @@ from itertools import pairwise
 import pytest
 
 from lakehouse_assets.cdc import TableSpec, poll, sync
-from lakehouse_assets.cdc.messages import ledger
-from lakehouse_assets.cdc.pieces import WHOLE_FILE, Piece, Reader
+from lakehouse_assets.cdc.envelopes.pieces import WHOLE_FILE, Piece, Reader
+from lakehouse_assets.cdc.sources import ledger
 from lakehouse_assets.cdc.sources.files import changed, lines
 from storage_core import Catalog
 from storage_core.errors import InvalidInput, NotFound, Unsupported

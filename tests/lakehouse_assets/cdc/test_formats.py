@@ -8,8 +8,8 @@ from decimal import Decimal
 import pytest
 
 from lakehouse_assets.cdc import Discover, TableSpec
-from lakehouse_assets.cdc.messages import batch
-from lakehouse_assets.cdc.messages.target import Target
+from lakehouse_assets.cdc.sink.messages import batch
+from lakehouse_assets.cdc.sink.messages.target import Target
 from storage_core import variant
 from storage_core.engine import definition
 from tests.support.changes import EPOCH_MS, UNSENT, canal, delete, insert, maxwell, message, mongo, update

@@ -7,10 +7,10 @@ import pytest
 
 from lakehouse_assets.cdc import Record, TableSpec
 from lakehouse_assets.cdc.api import make_job
-from lakehouse_assets.cdc.messages.ledger import Ledger
-from lakehouse_assets.cdc.messages.read_task import ReadTask, Wanted
-from lakehouse_assets.cdc.messages.registry import open_input
-from lakehouse_assets.cdc.messages.target import declared_layout
+from lakehouse_assets.cdc.sink.messages.read_task import ReadTask, Wanted
+from lakehouse_assets.cdc.sink.messages.target import declared_layout
+from lakehouse_assets.cdc.sources.ledger import Ledger
+from lakehouse_assets.cdc.sources.registry import open_input
 from storage_core.errors import LakehouseError
 from tests.support.changes import UNSENT, Number, canal, decimal, logical, maxwell, message, mongo
 from tests.support.seeds import seeds

@@ -9,7 +9,7 @@ import pytest
 
 from lakehouse_assets.cdc import TableSpec, poll, sync
 from lakehouse_assets.cdc.api import make_job
-from lakehouse_assets.cdc.messages import runner
+from lakehouse_assets.cdc.runners.messages import runner
 from storage_core.errors import InvalidInput, LakehouseError, NotFound, Unavailable, Unsupported
 from tests.support.changes import UNSENT, canal, delete, insert, maxwell, message, mongo, update
 from tests.support.kafka import PASSWORD

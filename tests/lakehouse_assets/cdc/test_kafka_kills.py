@@ -12,7 +12,7 @@ import pytest
 
 from lakehouse_assets.cdc import TableSpec, poll, sync
 from lakehouse_assets.cdc.api import make_job
-from lakehouse_assets.cdc.messages import runner
+from lakehouse_assets.cdc.runners.messages import runner
 from tests.support.changes import EPOCH_MS, canal, message
 from tests.support.forks import Forks
 from tests.support.seeds import seeds

@@ -11,7 +11,7 @@ import pytest
 
 from lakehouse_assets.cdc import Change, Record, TableSpec, poll, sync
 from lakehouse_assets.cdc.api import make_job
-from lakehouse_assets.cdc.messages import runner
+from lakehouse_assets.cdc.runners.messages import runner
 from storage_core.errors import InvalidInput, NotFound, Unavailable
 from tests.support.changes import EPOCH_MS, insert, message, update
 

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pytest
 
 from lakehouse_assets import cdc
-from lakehouse_assets.cdc.address import parse
-from lakehouse_assets.cdc.publishing import publisher
-from lakehouse_assets.cdc.publishing.topic import Topic
+from lakehouse_assets.clients.address import parse
+from lakehouse_assets.publish import publisher
+from lakehouse_assets.publish.topic import Topic
 from storage_core import CommitConflict, InvalidInput, NotFound, SnapshotExpired
 from tests.support.kafka import PASSWORD, USER
 

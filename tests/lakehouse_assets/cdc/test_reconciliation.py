@@ -7,10 +7,12 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from lakehouse_assets import cdc
-from lakehouse_assets.cdc import Discover, TableSpec, checksums, digest
-from lakehouse_assets.cdc.databases import follower, uniqueness
+from lakehouse_assets import cdc, checksums
+from lakehouse_assets.cdc import Discover, TableSpec
+from lakehouse_assets.cdc.changes import digest
 from lakehouse_assets.cdc.reconciliation import compare
+from lakehouse_assets.cdc.runners.databases import follower
+from lakehouse_assets.cdc.sink.databases import uniqueness
 from storage_core import Unsupported
 from tests.support.mysql import Shop
 

@@ -4,9 +4,10 @@ import random
 
 import pytest
 
-from lakehouse_assets.cdc import TableSpec, rejects
-from lakehouse_assets.cdc.messages import batch
-from lakehouse_assets.cdc.rejects import Reject, record
+from lakehouse_assets.cdc import TableSpec
+from lakehouse_assets.cdc.sink import rejects
+from lakehouse_assets.cdc.sink.messages import batch
+from lakehouse_assets.cdc.sink.rejects import Reject, record
 from storage_core.errors import InvalidInput, Unavailable
 from tests.support.changes import canal, insert, message, update
 from tests.support.seeds import seeds

@@ -6,7 +6,7 @@ import pytest
 
 from lakehouse_assets import cdc
 from lakehouse_assets.cdc import Discover, TableSpec
-from lakehouse_assets.cdc.databases import change_buffer
+from lakehouse_assets.cdc.sink.databases import change_buffer
 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, v int); INSERT INTO t VALUES (1, 10), (2, 20)"
 UNLOGGED = "ALTER TABLE t ADD flag int DEFAULT 7"  # a change that only a reload brings

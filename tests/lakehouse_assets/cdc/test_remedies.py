@@ -8,7 +8,8 @@ from decimal import Decimal
 import pytest
 
 from lakehouse_assets.cdc import Discover, TableSpec, follow
-from lakehouse_assets.cdc.messages import batch, runner
+from lakehouse_assets.cdc.runners.messages import runner
+from lakehouse_assets.cdc.sink.messages import batch
 from tests.support.changes import SKIP, Number, canal, decimal, insert, logical, maxwell, message
 
 DATE, MICROS = (logical("int64", f"io.debezium.time.{it}") for it in ("Date", "MicroTimestamp"))

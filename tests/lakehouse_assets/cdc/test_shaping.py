@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from lakehouse_assets.cdc import Discover, TableSpec, order
+from lakehouse_assets.cdc import Discover, TableSpec
+from lakehouse_assets.cdc.changes import order
 from lakehouse_assets.cdc.decode.tokens import BadRow
 from lakehouse_assets.cdc.shaping.functions import FUNCTIONS
 from lakehouse_assets.cdc.shaping.rows import Shaping

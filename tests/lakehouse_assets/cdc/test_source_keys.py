@@ -9,8 +9,8 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from lakehouse_assets import cdc
-from lakehouse_assets.cdc import Discover, TableSpec, checksums
+from lakehouse_assets import cdc, checksums
+from lakehouse_assets.cdc import Discover, TableSpec
 from tests.support.mysql import Shop
 from tests.support.seeds import seeds
 
@@ -190,7 +190,7 @@ def test_a_declared_key_stops_the_table_for_as_long_as_it_is_repeated(pg, column
 
 
 def test_a_key_that_is_repeated_between_its_check_and_the_load_is_noticed(pg, monkeypatch):
-    from lakehouse_assets.cdc.databases import loader
+    from lakehouse_assets.cdc.sink.databases import loader
 
     check = loader.check_source
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from lakehouse_assets.cdc import Discover, TableSpec, sync
-from lakehouse_assets.cdc.messages import batch
+from lakehouse_assets.cdc.sink.messages import batch
 from lakehouse_assets.cdc.sources.files import lines
 from storage_core import Progress
 from storage_core.errors import InvalidInput

@@ -13,8 +13,8 @@ from lakehouse_assets.cdc import TableSpec
 from lakehouse_assets.cdc.decode import events
 from lakehouse_assets.cdc.decode.tokens import BadRow
 from lakehouse_assets.cdc.envelopes.debezium import Debezium
-from lakehouse_assets.cdc.messages.target import declared_layout
-from lakehouse_assets.cdc.pieces import Records
+from lakehouse_assets.cdc.envelopes.pieces import Records
+from lakehouse_assets.cdc.sink.messages.target import declared_layout
 from tests.support.changes import Number, decimal, logical, message
 
 UTC = dt.UTC

@@ -14,7 +14,7 @@ import numpy as np
 
 from lakehouse_assets.cdc.decode.tokens import Ints
 from lakehouse_assets.cdc.envelopes.parser import BOM
-from lakehouse_assets.cdc.pieces import MAX_MESSAGE_BYTES, TOO_LONG, Piece, Probe, Reader
+from lakehouse_assets.cdc.envelopes.pieces import MAX_MESSAGE_BYTES, TOO_LONG, Piece, Probe, Reader
 from storage_core.errors import InvalidInput, Unavailable, Unsupported
 from storage_core.files.store import FileInfo, Store
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from lakehouse_assets.cdc.messages.inputs import TASK_BYTES, Plan
-from lakehouse_assets.cdc.messages.ledger import Ledger
-from lakehouse_assets.cdc.pieces import Piece
+from lakehouse_assets.cdc.envelopes.pieces import Piece
 from lakehouse_assets.cdc.sources.files.lines import is_compressed
+from lakehouse_assets.cdc.sources.ledger import Ledger
+from lakehouse_assets.cdc.sources.messages import TASK_BYTES, Plan
 from storage_core.files.store import FileInfo
 
 GZIP_RATIO = 16  # a first guess; a batch that finds more stops there, and the next one guesses higher

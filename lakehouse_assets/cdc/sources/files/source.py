@@ -8,11 +8,11 @@ from functools import cache
 
 from lakehouse_assets.cdc.envelopes import choice, dms, hive
 from lakehouse_assets.cdc.envelopes.choice import Formats
-from lakehouse_assets.cdc.messages.inputs import Input, Listing, Plan
-from lakehouse_assets.cdc.messages.ledger import Entry, Ledger
-from lakehouse_assets.cdc.pieces import Piece, Reader, Records
+from lakehouse_assets.cdc.envelopes.pieces import Piece, Reader, Records
 from lakehouse_assets.cdc.sources.files import csv_records, lines, planner
 from lakehouse_assets.cdc.sources.files.lister import is_under, list_files, natural
+from lakehouse_assets.cdc.sources.ledger import Entry, Ledger
+from lakehouse_assets.cdc.sources.messages import Input, Listing, Plan
 from lakehouse_assets.cdc.spec import Routes
 from storage_core.errors import InvalidInput, Unsupported
 from storage_core.files.store import FileInfo, Store

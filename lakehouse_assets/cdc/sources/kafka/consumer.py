@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from lakehouse_assets.cdc.pieces import Piece, Records
-from lakehouse_assets.cdc.sources.kafka.cluster import Cluster, Partition
+from lakehouse_assets.cdc.envelopes.pieces import Piece, Records
+from lakehouse_assets.clients.kafka import Cluster, Partition
 from storage_core.errors import Unavailable
 
 _LOT = 4096

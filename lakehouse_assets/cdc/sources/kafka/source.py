@@ -5,15 +5,15 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 
-from lakehouse_assets.cdc.address import Address
 from lakehouse_assets.cdc.envelopes.choice import Formats
-from lakehouse_assets.cdc.messages.ledger import Ledger
-from lakehouse_assets.cdc.messages.streams.source import Bounds, Stream
-from lakehouse_assets.cdc.pieces import Reader, Records
+from lakehouse_assets.cdc.envelopes.pieces import Reader, Records
 from lakehouse_assets.cdc.sources.kafka import consumer
-from lakehouse_assets.cdc.sources.kafka.cluster import Cluster
 from lakehouse_assets.cdc.sources.kafka.consumer import partition_of
-from lakehouse_assets.cdc.sources.kafka.settings import client_settings, timeout_of
+from lakehouse_assets.cdc.sources.ledger import Ledger
+from lakehouse_assets.cdc.sources.partitions import Bounds, Stream
+from lakehouse_assets.clients.address import Address
+from lakehouse_assets.clients.kafka import Cluster
+from lakehouse_assets.clients.kafka_settings import client_settings, timeout_of
 from storage_core.errors import InvalidInput, NotFound, suggest
 
 OPTIONS = ("decimals", "lost", "start", "timeout")

@@ -14,8 +14,8 @@ from pymongo.common import URI_OPTIONS_VALIDATOR_MAP
 from pymongo.errors import ConfigurationError, OperationFailure, PyMongoError
 from pymongo.monitoring import CommandListener
 
-from lakehouse_assets.cdc.address import Address
-from lakehouse_assets.cdc.databases.protocol import PositionLost
+from lakehouse_assets.cdc.sources.database import PositionLost
+from lakehouse_assets.clients.address import Address
 from storage_core.errors import Corrupt, InvalidInput, Unavailable
 
 Document = dict[str, Any]

@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 from pymongo.client_session import ClientSession
 from pymongo.collection import Collection
 
-from lakehouse_assets.cdc.address import Address
-from lakehouse_assets.cdc.databases.layout import GUESSED
-from lakehouse_assets.cdc.databases.protocol import (
+from lakehouse_assets.cdc.results import Finding
+from lakehouse_assets.cdc.sink.databases.layout import GUESSED
+from lakehouse_assets.cdc.sources.database import (
     Column,
     Database,
     Difference,
@@ -26,7 +26,6 @@ from lakehouse_assets.cdc.databases.protocol import (
     SourceTable,
     Wanted,
 )
-from lakehouse_assets.cdc.results import Finding
 from lakehouse_assets.cdc.sources.mongodb.connection import (
     Client,
     Denied,
@@ -40,6 +39,7 @@ from lakehouse_assets.cdc.sources.mongodb.history import History
 from lakehouse_assets.cdc.sources.mongodb.positions import Change, Place, number_of, place_of, timestamp_of
 from lakehouse_assets.cdc.sources.mongodb.stream import Changes, Openings
 from lakehouse_assets.cdc.spec import Origin, qualified
+from lakehouse_assets.clients.address import Address
 from storage_core.errors import Unsupported
 
 _SYSTEM = ("admin", "config", "local")

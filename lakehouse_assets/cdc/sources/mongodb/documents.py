@@ -12,9 +12,9 @@ from uuid import UUID
 import pyarrow as pa
 from bson import Binary, DatetimeMS, Decimal128, Int64, ObjectId, json_util
 
-from lakehouse_assets.cdc.databases.protocol import Reading
+from lakehouse_assets.cdc.changes.unfit import text_column
+from lakehouse_assets.cdc.sources.database import Reading
 from lakehouse_assets.cdc.sources.mongodb.connection import Document
-from lakehouse_assets.cdc.unfit import text_column
 from storage_core.errors import InvalidInput
 from storage_core.types.datatypes import BINARIES, BYTES, FLOATS, INTEGERS, STRING, TEXTS, TIMESTAMPS, Type
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from pymongo.client_session import ClientSession
 
-from lakehouse_assets.cdc.address import Address
-from lakehouse_assets.cdc.databases.protocol import Diverged, PositionLost
+from lakehouse_assets.cdc.sources.database import Diverged, PositionLost
 from lakehouse_assets.cdc.sources.mongodb.connection import Document, translating
 from lakehouse_assets.cdc.sources.mongodb.positions import Change, Place, number_of, timestamp_of
 from lakehouse_assets.cdc.spec import Origin
+from lakehouse_assets.clients.address import Address
 from storage_core.errors import Unavailable
 
 _SECOND = 1 << 32

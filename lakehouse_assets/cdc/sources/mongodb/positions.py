@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from bson import Timestamp
 
-from lakehouse_assets.cdc.databases.protocol import Position
+from lakehouse_assets.cdc.sources.database import Position
 from storage_core.errors import Corrupt
 
 _POSITION = re.compile(r"(\d{20})(?: (\d{20}) (\d+) (\S+))?")

@@ -7,7 +7,7 @@ import numpy as np
 from bson import Timestamp
 from pymongo.monitoring import CommandFailedEvent, CommandListener, CommandStartedEvent, CommandSucceededEvent
 
-from lakehouse_assets.cdc.databases.protocol import (
+from lakehouse_assets.cdc.sources.database import (
     Boundary,
     Decoded,
     Event,

@@ -1,8 +1,8 @@
 """MySQL as a source: chunks of its tables, then its binary log."""
 
 from lakehouse_assets import extras
-from lakehouse_assets.cdc.address import Address
-from lakehouse_assets.cdc.databases.protocol import Database
+from lakehouse_assets.cdc.sources.database import Database
+from lakehouse_assets.clients.address import Address
 
 
 def connect(address: Address, reader: str) -> Database:

@@ -9,7 +9,7 @@ from uuid import uuid4
 
 import pyarrow as pa
 
-from lakehouse_assets.cdc.databases.protocol import PositionLost
+from lakehouse_assets.cdc.sources.database import PositionLost
 from lakehouse_assets.cdc.sources.mysql.connection import Connection
 from lakehouse_assets.cdc.sources.mysql.cursor import Cursor
 from lakehouse_assets.cdc.sources.mysql.gtids import Gtids, Writer

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 
-from lakehouse_assets.cdc.databases.protocol import (
+from lakehouse_assets.cdc.sources.database import (
     Boundary,
     Broken,
     Event,

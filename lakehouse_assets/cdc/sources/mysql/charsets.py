@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc import unfit
+from lakehouse_assets.cdc.changes import unfit
 from lakehouse_assets.cdc.sources.mysql.connection import Control
 from lakehouse_assets.cdc.sources.mysql.tokens import quoted
 from storage_core.errors import Unsupported

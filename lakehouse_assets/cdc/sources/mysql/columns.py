@@ -6,8 +6,8 @@ from typing import Literal
 
 import msgspec
 
-from lakehouse_assets.cdc import unfit
-from lakehouse_assets.cdc.databases import protocol
+from lakehouse_assets.cdc.changes import unfit
+from lakehouse_assets.cdc.sources import database
 from lakehouse_assets.cdc.sources.mysql.tokens import Token, tokens
 from storage_core.types.datatypes import BYTES, INTEGERS, STRING, Type, widens
 
@@ -60,9 +60,9 @@ class Column:
         return self.kind == "decimal" and self.size > MAX_DIGITS
 
     @property
-    def described(self) -> protocol.Column:
+    def described(self) -> database.Column:
         """The column as the sync stores it, from which `column_of` makes it again."""
-        return protocol.Column(self.name, str(self.type), self._spelling())
+        return database.Column(self.name, str(self.type), self._spelling())
 
     def _spelling(self) -> str:
         match self.kind:
@@ -148,15 +148,15 @@ def column_of(name: str, definition: str | Sequence[Token]) -> Column | None:
     return Column(name, kind, (size or 1) * (word in ("bit", "char", "binary") and "VARYING" not in words))
 
 
-def columns_of(table: protocol.SourceTable) -> list[Column]:
+def columns_of(table: database.SourceTable) -> list[Column]:
     """The columns of a stored definition."""
     return [found for column in table.columns if (found := column_of(column.name, column.native))]
 
 
-def as_digits(columns: Sequence[protocol.Column], names: Collection[str]) -> tuple[protocol.Column, ...]:
+def as_digits(columns: Sequence[database.Column], names: Collection[str]) -> tuple[database.Column, ...]:
     """The columns, in which those of these names are text if they are decimals too wide for a table."""
 
-    def is_wide(column: protocol.Column) -> bool:
+    def is_wide(column: database.Column) -> bool:
         return (own := column_of(column.name, column.native)) is not None and own.is_wide
 
     return tuple(

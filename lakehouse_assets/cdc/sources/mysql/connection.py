@@ -9,7 +9,7 @@ from typing import Any
 
 import pymysql
 
-from lakehouse_assets.cdc.address import Address
+from lakehouse_assets.clients.address import Address
 from storage_core.errors import InvalidInput, LakehouseError, NotFound, Unavailable, suggest
 
 QUERY = 0x03

@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from lakehouse_assets.cdc.address import Address
-from lakehouse_assets.cdc.databases.protocol import (
+from lakehouse_assets.cdc.results import Finding
+from lakehouse_assets.cdc.sink.databases.suspects import trimmed
+from lakehouse_assets.cdc.sources.database import (
     Boundary,
     Column,
     Database,
@@ -20,8 +21,6 @@ from lakehouse_assets.cdc.databases.protocol import (
     SourceTable,
     Wanted,
 )
-from lakehouse_assets.cdc.databases.suspects import trimmed
-from lakehouse_assets.cdc.results import Finding
 from lakehouse_assets.cdc.sources.mysql import definitions, positions, preflight, ranges
 from lakehouse_assets.cdc.sources.mysql.changes import Changes
 from lakehouse_assets.cdc.sources.mysql.columns import as_digits
@@ -29,6 +28,7 @@ from lakehouse_assets.cdc.sources.mysql.connection import Connection, Control, S
 from lakehouse_assets.cdc.sources.mysql.select import select
 from lakehouse_assets.cdc.sources.mysql.tokens import quoted
 from lakehouse_assets.cdc.spec import Origin, qualified
+from lakehouse_assets.clients.address import Address
 from storage_core.errors import InvalidInput, Unavailable, Unsupported
 from storage_core.merge.key_order import find_keys
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from lakehouse_assets.cdc import unfit
-from lakehouse_assets.cdc.databases.protocol import Reading
+from lakehouse_assets.cdc.changes import unfit
+from lakehouse_assets.cdc.sources.database import Reading
 from lakehouse_assets.cdc.sources.mysql.cells import Cells, Matrix, Numbers, digits, texts
 from lakehouse_assets.cdc.sources.mysql.columns import Column
 from storage_core.types.datatypes import TEXTS

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from lakehouse_assets.cdc.databases import protocol
+from lakehouse_assets.cdc.sources import database as protocol
 from lakehouse_assets.cdc.sources.mysql.columns import as_digits, column_of
 from lakehouse_assets.cdc.sources.mysql.connection import Control
 from lakehouse_assets.cdc.sources.mysql.foreign_keys import with_foreign_keys

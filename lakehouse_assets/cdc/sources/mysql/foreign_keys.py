@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import msgspec
 
-from lakehouse_assets.cdc.databases.protocol import Broken, Cascaded, ForeignKey, Rows, SourceTable, Stale
+from lakehouse_assets.cdc.sources.database import Broken, Cascaded, ForeignKey, Rows, SourceTable, Stale
 from lakehouse_assets.cdc.sources.mysql import binlog
 from lakehouse_assets.cdc.sources.mysql.connection import Control, Denied
 from lakehouse_assets.cdc.sources.mysql.rows import RowDecoder

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from lakehouse_assets.cdc.databases.protocol import Diverged, Position, PositionLost
+from lakehouse_assets.cdc.sources.database import Diverged, Position, PositionLost
 from lakehouse_assets.cdc.sources.mysql import binlog
 from lakehouse_assets.cdc.sources.mysql.binlog import Binlog, RawEvent
 from lakehouse_assets.cdc.sources.mysql.connection import Connection, Control

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from lakehouse_assets.cdc.databases.protocol import SourceTable
+from lakehouse_assets.cdc.sources.database import SourceTable
 from lakehouse_assets.cdc.sources.mysql.columns import Column, columns_of
 from lakehouse_assets.cdc.sources.mysql.connection import Control
 from lakehouse_assets.cdc.sources.mysql.definitions import key_parts

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from lakehouse_assets.cdc.databases.protocol import Decoded, Reading
+from lakehouse_assets.cdc.sources.database import Decoded, Reading
 from lakehouse_assets.cdc.sources.mysql import binlog
 from lakehouse_assets.cdc.sources.mysql.cells import Cells
 from lakehouse_assets.cdc.sources.mysql.charsets import Charsets, utf8

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from lakehouse_assets.cdc.databases.protocol import Reading, SourceTable
+from lakehouse_assets.cdc.sources.database import Reading, SourceTable
 from lakehouse_assets.cdc.sources.mysql.cells import Cells, gather, little_endian
 from lakehouse_assets.cdc.sources.mysql.charsets import utf8
 from lakehouse_assets.cdc.sources.mysql.columns import Column, columns_of

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from lakehouse_assets.cdc.databases.protocol import Altered, SourceTable, Stale, Truncated
+from lakehouse_assets.cdc.sources.database import Altered, SourceTable, Stale, Truncated
 from lakehouse_assets.cdc.sources.mysql.columns import Column, column_of, columns_of
 from lakehouse_assets.cdc.sources.mysql.foreign_keys import Ancestry
 from lakehouse_assets.cdc.sources.mysql.tokens import STRICT, Token, split, tokens

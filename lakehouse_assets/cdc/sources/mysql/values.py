@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc import unfit
-from lakehouse_assets.cdc.databases.protocol import Reading
+from lakehouse_assets.cdc.changes import unfit
+from lakehouse_assets.cdc.sources.database import Reading
 from lakehouse_assets.cdc.sources.mysql import dates
 from lakehouse_assets.cdc.sources.mysql.binary_json import digit_groups, json_text
 from lakehouse_assets.cdc.sources.mysql.cells import (

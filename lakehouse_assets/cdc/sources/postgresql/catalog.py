@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from lakehouse_assets.cdc import unfit
-from lakehouse_assets.cdc.databases.protocol import Column, SourceTable
+from lakehouse_assets.cdc.changes import unfit
+from lakehouse_assets.cdc.sources.database import Column, SourceTable
 from lakehouse_assets.cdc.sources.postgresql.connection import Queries
 
 _PLAIN = {

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lakehouse_assets.cdc.databases.protocol import Wanted
 from lakehouse_assets.cdc.results import Finding
+from lakehouse_assets.cdc.sources.database import Wanted
 from lakehouse_assets.cdc.sources.postgresql.catalog import Catalog, detail_of, filter_of, identity_of
 from lakehouse_assets.cdc.sources.postgresql.connection import Queries, name
 from lakehouse_assets.cdc.sources.postgresql.publications import Publications

@@ -10,8 +10,8 @@ import psycopg
 from psycopg import pq
 from psycopg.rows import namedtuple_row
 
-from lakehouse_assets.cdc.address import Address
-from lakehouse_assets.cdc.databases.protocol import Busy
+from lakehouse_assets.cdc.sources.database import Busy
+from lakehouse_assets.clients.address import Address
 from storage_core.errors import InvalidInput, LakehouseError, NotFound, Unavailable
 
 Connection = psycopg.Connection[Any]

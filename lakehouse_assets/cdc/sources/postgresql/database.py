@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from lakehouse_assets.cdc.address import Address
-from lakehouse_assets.cdc.databases.protocol import (
+from lakehouse_assets.cdc.results import Finding
+from lakehouse_assets.cdc.sources.database import (
     Column,
     Database,
     Difference,
@@ -18,7 +18,6 @@ from lakehouse_assets.cdc.databases.protocol import (
     SourceTable,
     Wanted,
 )
-from lakehouse_assets.cdc.results import Finding
 from lakehouse_assets.cdc.sources.postgresql import checks, evolution, inheritance, pgoutput
 from lakehouse_assets.cdc.sources.postgresql import select as rows_of
 from lakehouse_assets.cdc.sources.postgresql.catalog import Catalog, detail_of, noted_partitions
@@ -29,6 +28,7 @@ from lakehouse_assets.cdc.sources.postgresql.publications import Publications, o
 from lakehouse_assets.cdc.sources.postgresql.replication import Slot, end_of_log, spelled
 from lakehouse_assets.cdc.sources.postgresql.storage import Storage
 from lakehouse_assets.cdc.spec import Origin
+from lakehouse_assets.clients.address import Address
 from storage_core.errors import InvalidInput
 
 

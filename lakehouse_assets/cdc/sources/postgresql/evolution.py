@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from lakehouse_assets.cdc.databases.protocol import Column, Difference, SourceTable
+from lakehouse_assets.cdc.sources.database import Column, Difference, SourceTable
 from lakehouse_assets.cdc.sources.postgresql.catalog import Detail, declared, detail_of, noted_partitions
 from lakehouse_assets.cdc.sources.postgresql.storage import Storage
 from storage_core.types.datatypes import FLOATS, INTEGERS, widens

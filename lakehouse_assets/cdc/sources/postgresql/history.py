@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from uuid import UUID
 
-from lakehouse_assets.cdc.databases.protocol import Diverged, PositionLost
+from lakehouse_assets.cdc.sources.database import Diverged, PositionLost
 from lakehouse_assets.cdc.sources.postgresql.connection import Queries
 from lakehouse_assets.cdc.sources.postgresql.positions import WITNESS_BYTES, Place, witness_at, witness_in
 from lakehouse_assets.cdc.sources.postgresql.replication import Slot, end_of_log, number, spelled

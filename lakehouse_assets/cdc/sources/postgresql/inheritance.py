@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from lakehouse_assets.cdc.databases.protocol import (
+from lakehouse_assets.cdc.sources.database import (
     Boundary,
     Broken,
     Column,

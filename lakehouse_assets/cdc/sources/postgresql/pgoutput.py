@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lakehouse_assets.cdc.databases.protocol import (
+from lakehouse_assets.cdc.sources.database import (
     Altered,
     Boundary,
     Broken,

@@ -6,7 +6,7 @@ also names the server's start, and a witness: a commit or a bookmark in the log,
 
 from typing import NamedTuple
 
-from lakehouse_assets.cdc.databases.protocol import Position
+from lakehouse_assets.cdc.sources.database import Position
 
 _COMMIT, _MESSAGE = b"CM"
 WITNESS_BYTES = 8  # the end of its message: a commit's time in microseconds, or a bookmark's random content

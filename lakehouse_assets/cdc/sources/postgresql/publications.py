@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lakehouse_assets.cdc.databases.protocol import SourceTable, Wanted
+from lakehouse_assets.cdc.sources.database import SourceTable, Wanted
 from lakehouse_assets.cdc.sources.postgresql.catalog import Catalog, detail_of, identity_of
 from lakehouse_assets.cdc.sources.postgresql.connection import Queries, name
 from lakehouse_assets.cdc.sources.postgresql.replication import DUPLICATE

@@ -6,7 +6,7 @@ from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
-from lakehouse_assets.cdc.databases.protocol import PositionLost
+from lakehouse_assets.cdc.sources.database import PositionLost
 from lakehouse_assets.cdc.sources.postgresql.connection import Connection, Queries, literal, name, wait
 from storage_core import ambient
 from storage_core.errors import InvalidInput, LakehouseError, Unavailable

@@ -7,7 +7,7 @@ from contextlib import closing
 import pyarrow as pa
 import pyarrow.csv
 
-from lakehouse_assets.cdc.databases.protocol import Column, Reading, SourceTable
+from lakehouse_assets.cdc.sources.database import Column, Reading, SourceTable
 from lakehouse_assets.cdc.sources.postgresql.catalog import detail_of
 from lakehouse_assets.cdc.sources.postgresql.connection import (
     Connection,

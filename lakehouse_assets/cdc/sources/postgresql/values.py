@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc import unfit
-from lakehouse_assets.cdc.databases.protocol import Column, Reading
+from lakehouse_assets.cdc.changes import unfit
+from lakehouse_assets.cdc.sources.database import Column, Reading
 from lakehouse_assets.cdc.sources.postgresql.catalog import NUMBER, UNPADDED
 from storage_core.errors import InvalidInput
 from storage_core.types.datatypes import FLOATS, TEXTS, Type

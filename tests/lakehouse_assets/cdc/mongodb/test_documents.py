@@ -19,7 +19,7 @@ from bson import (
     Timestamp,
 )
 
-from lakehouse_assets.cdc.databases.protocol import Reading
+from lakehouse_assets.cdc.sources.database import Reading
 from lakehouse_assets.cdc.sources.mongodb.documents import rows_of
 from storage_core.errors import InvalidInput
 from storage_core.types.parser import parse_type

@@ -165,7 +165,7 @@ def test_a_misspelt_exclusion_stops_the_table_before_the_field_is_stored(catalog
 
 
 def test_a_large_integer_and_a_fraction_in_two_batches_of_one_commit(catalog, shop, url, monkeypatch):
-    monkeypatch.setattr("lakehouse_assets.cdc.databases.change_buffer._DECODE_BYTES", 1)
+    monkeypatch.setattr("lakehouse_assets.cdc.sink.databases.change_buffer._DECODE_BYTES", 1)
     shop.t.insert_one({"_id": 0, "n": 1})
     mirrored(catalog, url)
     shop.t.insert_many([{"_id": 1, "n": 2**53 + 1}, {"_id": 2, "n": 0.5}])

@@ -7,7 +7,7 @@ import pytest
 from bson import Timestamp
 
 from lakehouse_assets import cdc
-from lakehouse_assets.cdc.databases.protocol import Boundary, Diverged
+from lakehouse_assets.cdc.sources.database import Boundary, Diverged
 from lakehouse_assets.cdc.sources.mongodb.positions import Change, number_of, place_of
 from storage_core import Catalog
 from storage_core.errors import Unavailable

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 from pymongo import MongoClient
 
-from lakehouse_assets.cdc.databases.protocol import Boundary, PositionLost, Reading, Rows, Stale, Wanted
+from lakehouse_assets.cdc.sources.database import Boundary, PositionLost, Reading, Rows, Stale, Wanted
 from storage_core.errors import InvalidInput, Unavailable
 from tests.support.mongodb import initiate, started
 from tests.support.mysql import PASSWORD, self_signed

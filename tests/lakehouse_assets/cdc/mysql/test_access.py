@@ -5,7 +5,7 @@ import traceback
 
 import pytest
 
-from lakehouse_assets.cdc.databases.protocol import Wanted
+from lakehouse_assets.cdc.sources.database import Wanted
 from storage_core.errors import InvalidInput, Unavailable
 from tests.support.mysql import PASSWORD, Shop, self_signed
 from tests.support.source_logs import Watcher, loaded, opened

@@ -7,7 +7,7 @@ import pytest
 
 from lakehouse_assets import cdc
 from lakehouse_assets.cdc import TableSpec
-from lakehouse_assets.cdc.databases import follower
+from lakehouse_assets.cdc.runners.databases import follower
 from lakehouse_assets.cdc.sources.mysql.database import MySQL
 from tests.lakehouse_assets.cdc.mysql.test_syncing import assert_mirrored, rows, sync
 from tests.support.mysql import Shop

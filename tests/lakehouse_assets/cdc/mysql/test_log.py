@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from lakehouse_assets.cdc.databases.protocol import Boundary, PositionLost, Reading, Rows, Stale
+from lakehouse_assets.cdc.sources.database import Boundary, PositionLost, Reading, Rows, Stale
 from lakehouse_assets.cdc.sources.mysql.connection import Connection
 from lakehouse_assets.cdc.sources.mysql.gtids import Gtids
 from storage_core import LakehouseError

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lakehouse_assets.cdc.databases.protocol import Altered, Stale, Truncated
+from lakehouse_assets.cdc.sources.database import Altered, Stale, Truncated
 from tests.support.source_logs import Watcher, loaded
 
 TABLE = """CREATE TABLE t (id INT PRIMARY KEY, Name VARCHAR(9), n INT, d DECIMAL(6,3), e ENUM('a','b'),

@@ -11,7 +11,7 @@ from pymysql import OperationalError
 
 from lakehouse_assets import cdc
 from lakehouse_assets.cdc import TableSpec
-from lakehouse_assets.cdc.databases import follower
+from lakehouse_assets.cdc.runners.databases import follower
 from lakehouse_assets.cdc.sources.mysql import database, definitions
 from lakehouse_assets.cdc.sources.mysql.columns import as_digits
 from storage_core import Table

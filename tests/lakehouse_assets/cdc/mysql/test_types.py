@@ -9,7 +9,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from lakehouse_assets.cdc.databases.protocol import Reading
+from lakehouse_assets.cdc.sources.database import Reading
 from storage_core.types.datatypes import STRING
 from tests.support.seeds import seeds
 from tests.support.source_logs import Watcher, loaded, opened

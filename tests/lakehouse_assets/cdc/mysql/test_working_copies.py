@@ -5,7 +5,8 @@ import json
 import pytest
 
 from lakehouse_assets import cdc
-from lakehouse_assets.cdc import Discover, TableSpec, working_copies
+from lakehouse_assets.cdc import Discover, TableSpec
+from lakehouse_assets.cdc.changes import working_copies
 
 USERS = {"users": TableSpec(exclude_columns=["card"])}
 COPIES = ["_users_gho", "_users_ghc", "_users_del", "_users_20240101120000_del", "__users_new", "_users_old"]

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from lakehouse_assets.cdc import TableSpec
-from lakehouse_assets.cdc.databases.mirror import Mirror
+from lakehouse_assets.cdc.sink.databases.mirror import Mirror
 from lakehouse_assets.cdc.sources.postgresql import select
 from tests.support.postgresql import reloaded
 from tests.support.seeds import seeds

@@ -7,11 +7,12 @@ from contextlib import closing
 import pytest
 
 from lakehouse_assets import cdc
-from lakehouse_assets.cdc import TableSpec, databases
-from lakehouse_assets.cdc.address import parse
+from lakehouse_assets.cdc import TableSpec
 from lakehouse_assets.cdc.api import make_job
+from lakehouse_assets.cdc.runners import databases
 from lakehouse_assets.cdc.sources.postgresql import connect, select
 from lakehouse_assets.cdc.sources.postgresql.replication import Slot, number
+from lakehouse_assets.clients.address import parse
 from tests.support.postgresql import Shop, reloaded, running_server
 
 pytestmark = pytest.mark.postgresql

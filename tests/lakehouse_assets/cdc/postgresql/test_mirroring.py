@@ -9,9 +9,11 @@ import pyarrow as pa
 import pytest
 
 from lakehouse_assets import cdc
-from lakehouse_assets.cdc import TableSpec, databases
+from lakehouse_assets.cdc import TableSpec
 from lakehouse_assets.cdc.api import make_job
-from lakehouse_assets.cdc.databases import change_buffer, loader, log_reader, toast
+from lakehouse_assets.cdc.reconciliation.source_rows import source_of
+from lakehouse_assets.cdc.runners.databases import log_reader
+from lakehouse_assets.cdc.sink.databases import change_buffer, loader, toast
 from lakehouse_assets.cdc.sources.postgresql import select
 from lakehouse_assets.cdc.spec import Discover
 from storage_core import Catalog, InvalidInput
@@ -378,7 +380,7 @@ def test_the_source_can_be_compared_and_a_table_repaired(pg):
         pa.table({"id": [1, 2, 500], "status": ["wrong", None, "extra"], "_row_kind": ["+I", "-D", "+I"]})
     )
     job = make_job(pg.catalog, pg.url(chunk_rows=30), "ods", {"orders": TableSpec()})
-    with databases.source_of(job, "orders") as source:
+    with source_of(job, "orders") as source:
         parts = pickle.loads(pickle.dumps(source.parts()))
         assert len(parts) == 4
         assert [row for part in parts for rows in part() for row in rows.to_pylist()] == pg.source_rows(

@@ -9,10 +9,12 @@ import pyarrow as pa
 import pytest
 
 from lakehouse_assets import cdc
-from lakehouse_assets.cdc import TableSpec, databases
+from lakehouse_assets.cdc import TableSpec
 from lakehouse_assets.cdc.api import make_job
-from lakehouse_assets.cdc.databases import compactor, follower
-from lakehouse_assets.cdc.databases.change_buffer import Intake
+from lakehouse_assets.cdc.runners import databases
+from lakehouse_assets.cdc.runners.databases import follower
+from lakehouse_assets.cdc.sink.databases import compactor
+from lakehouse_assets.cdc.sink.databases.change_buffer import Intake
 from lakehouse_assets.cdc.sources.postgresql import pgoutput, select
 from storage_core import InvalidInput, NotFound, Unavailable
 from tests.support.postgresql import PASSWORD, Shop, running_server

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from lakehouse_assets.cdc.databases.protocol import Column, Reading, Rows
+from lakehouse_assets.cdc.sources.database import Column, Reading, Rows
 from lakehouse_assets.cdc.sources.postgresql import pgoutput
 from lakehouse_assets.cdc.sources.postgresql.positions import Place
 from storage_core import LakehouseError

@@ -7,7 +7,7 @@ from contextlib import closing
 import psycopg
 import pytest
 
-from lakehouse_assets.cdc.unfit import text_column
+from lakehouse_assets.cdc.changes.unfit import text_column
 from tests.support.postgresql import Shop, running_server
 from tests.support.random_source import RandomSource, drive
 from tests.support.seeds import seeds

@@ -10,9 +10,9 @@ import pytest
 
 from lakehouse_assets import cdc
 from lakehouse_assets.cdc import TableSpec
-from lakehouse_assets.cdc.databases.mirror import Mirror
+from lakehouse_assets.cdc.changes.unfit import text_column
+from lakehouse_assets.cdc.sink.databases.mirror import Mirror
 from lakehouse_assets.cdc.sources.postgresql import catalog, database, pgoutput
-from lakehouse_assets.cdc.unfit import text_column
 from storage_core import variant
 from storage_core.engine import definition
 from tests.support.postgresql import reloaded

@@ -1,1 +1,0 @@
-"""A table's changes as a Kafka topic."""

@@ -1,0 +1,68 @@
+"""Whether a source holds anything unread, from its listing and the tables' offsets alone."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from functools import partial
+
+from lakehouse_assets.cdc.results import News, moment
+from lakehouse_assets.cdc.sink.job import Job
+from lakehouse_assets.cdc.sink.messages.offsets import OffsetReader
+from lakehouse_assets.cdc.sink.messages.target import Target, starting_ledgers
+from lakehouse_assets.cdc.sources.ledger import Ledger
+from lakehouse_assets.cdc.sources.messages import Input
+from lakehouse_assets.cdc.sources.partitions import Stream
+from lakehouse_assets.cdc.sources.registry import open_input
+from lakehouse_assets.cdc.spec import UNDECLARED
+from storage_core.files.store import FileInfo
+from storage_core.tasks import on_threads
+
+
+def poll(job: Job) -> News:
+    """Which tables are behind. It reads no message, writes nothing and needs no JVM."""
+    with closing(open_input(job)) as source:
+        targets = [Target(job.catalog, job.database, name, spec) for name, spec in job.specs.items()]
+        offsets = OffsetReader(source.kind)
+        on_threads([partial(target.load, offsets) for target in targets])
+        if job.routes.discover:
+            targets += _undeclared(job, targets, offsets, source)
+        listing = source.listing()
+
+    errors = {target.name: target.result.error for target in targets if target.result.error}
+    readable = [target for target in targets if target.name not in errors]
+    ledgers = starting_ledgers(readable, (target.offset.ledger for target in readable), job.routes)
+    if job.routes.discover:  # what no table has read may hold new ones
+        targets.append(scout := Target(job.catalog, job.database, UNDECLARED, job.routes.default))
+        readable.append(scout)
+        ledgers.append(max(ledgers, key=lambda ledger: ledger.bytes_read, default=Ledger()))
+    unread = {ledger: source.unread(ledger, listing) for ledger in set(ledgers)}
+    oldest = {ledger: min(file.modified_ms for file in files) for ledger, files in unread.items() if files}
+    behind = {t.name: oldest[ledger] for t, ledger in zip(readable, ledgers, strict=True) if ledger in oldest}
+    names = tuple(target.name for target in targets if target.name in behind or target.name in errors)
+    files, messages = set[FileInfo]().union(*unread.values()), 0
+    if isinstance(source, Stream):
+        backlogs = (sum(source.backlog(file, ledger) for file in own) for ledger, own in unread.items())
+        files, messages = set(), max(backlogs, default=0)
+    return News(
+        tables=names,
+        files=len(files),
+        bytes=sum(file.size for file in files),
+        messages=messages,
+        since={name: at for name, ms in behind.items() if (at := moment(ms))},
+        errors=errors,
+    )
+
+
+def _undeclared(job: Job, declared: list[Target], offsets: OffsetReader, source: Input) -> list[Target]:
+    """The other tables whose messages some table has met."""
+    known = {target.name: target for target in declared}
+
+    def load(names: Iterable[str]) -> None:
+        new = [Target(job.catalog, job.database, it, job.routes.default) for it in names if it not in known]
+        on_threads([partial(target.load, offsets) for target in new])
+        known.update((target.name, target) for target in new)
+
+    load(name.partition(".")[2] for name in job.catalog.tables(job.database))
+    ledgers = {target.offset.ledger for target in known.values()}
+    origins = (ledger.origins for ledger in ledgers if any(map(source.covers, ledger.files)))
+    load(met := job.routes.names(set().union(*origins)))
+    return [known[name] for name in met if name not in job.specs]

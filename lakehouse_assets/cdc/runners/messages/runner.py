@@ -1,0 +1,343 @@
+"""Bringing tables up to the end of a source of messages, once or for ever."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from lakehouse_assets import engines
+from lakehouse_assets.cdc.results import TableResult
+from lakehouse_assets.cdc.runners.messages.cohorts import Cohort, settled
+from lakehouse_assets.cdc.sink import rejects
+from lakehouse_assets.cdc.sink.job import Job
+from lakehouse_assets.cdc.sink.messages.batch import Batch
+from lakehouse_assets.cdc.sink.messages.offsets import OffsetReader
+from lakehouse_assets.cdc.sink.messages.read_task import Newcomers, Wanted
+from lakehouse_assets.cdc.sink.messages.target import Target, declared_layout, starting_ledgers
+from lakehouse_assets.cdc.sources.files.source import Files
+from lakehouse_assets.cdc.sources.ledger import Ledger
+from lakehouse_assets.cdc.sources.messages import Input, Listing
+from lakehouse_assets.cdc.sources.registry import open_input
+from lakehouse_assets.cdc.spec import UNDECLARED
+from lakehouse_assets.scratch import Scratch
+from storage_core.catalog.catalog import store_of
+from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, NotFound, Unavailable, suggest
+from storage_core.tasks import Runner, on_threads
+
+BATCH_BYTES = 256 * 2**20
+# Threads get through about this much JSON while a JVM starts and runs its first job.
+AUTO_BYTES = 2**30
+# A table that gets no rows commits its offset only so often, and reads that much again after a crash.
+QUIET_SECONDS = 30.0
+LONGEST_PAUSE_SECONDS = 60.0
+
+# Each conflict means that another sync has made progress, so only a very long race uses these up.
+_PASSES = 100
+
+
+def sync(job: Job) -> dict[str, TableResult]:
+    """Apply the source's unread messages, and return a result for each table."""
+    with closing(open_input(job)) as source:
+        run = _Run(job, source)
+        return run.round(run.begin(), last=True)
+
+
+def follow(job: Job, interval: float) -> Iterator[dict[str, TableResult]]:
+    """Sync every `interval` seconds, and give the results of the tables to which something happened.
+
+    A stopped table, or a source that is down, is tried again after pauses that grow to a minute.
+    """
+    with closing(open_input(job)) as source:
+        run = _Run(job, source)
+        started, pauses = time.monotonic(), _Pauses()
+        results = run.round(run.begin())
+        while True:
+            try:
+                yield results
+            except GeneratorExit:
+                run.catch_up()
+                raise
+            time.sleep(max(started + interval - time.monotonic(), 0))
+            started = time.monotonic()
+            stopped = [name for name, target in run.taken.items() if target.result.error]
+            due = pauses.due([*stopped, *[UNDECLARED] * bool(run.unclaimed_error)], started)
+            retried = [run.taken[name] for name in stopped if name in due]
+            results = run.again(retried, scouting=UNDECLARED in due or not run.unclaimed_error)
+
+
+@dataclass
+class _Pauses:
+    """For each table that fails, its own pause and when that ends."""
+
+    known: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+    def due(self, failing: list[str], now: float) -> set[str]:
+        self.known = {name: self.known.get(name, (0.0, now)) for name in failing}
+        found = {name for name, (_, end) in self.known.items() if now >= end}
+        for name in found:
+            pause = min(max(self.known[name][0] * 2, 1.0), LONGEST_PAUSE_SECONDS)
+            self.known[name] = pause, now + pause
+        return found
+
+
+@dataclass
+class _Run:
+    job: Job
+    source: Input
+
+    listing: Listing = field(default_factory=dict)
+    known: dict[str, Target] = field(default_factory=dict)  # every table looked at
+    taken: dict[str, Target] = field(default_factory=dict)  # those to bring up to date
+    ledgers: list[Ledger] = field(default_factory=list)  # every place that some table has reached
+    scouted: Ledger | None = None  # how far this run has looked for new tables
+    runner: Runner = on_threads
+    used: engines.Used | None = None
+    unclaimed_error: LakehouseError | None = None
+    caught_up: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        self.routes, self.offsets = self.job.routes, OffsetReader(self.source.kind)
+
+    def begin(self) -> list[Target]:
+        """The tables to start with, and where they stand."""
+        job = self.job
+        if not isinstance(self.source, Files) or job.reload:
+            self.source.listing()
+        if job.rejects and job.catalog.has_table(job.rejects):
+            rejects.open_table(job.catalog, job.rejects)
+        stored = [name.partition(".")[2] for name in job.catalog.tables(job.database)] * self.routes.discover
+        if wrong := next((name for name in job.reload if name not in (*job.selected, *stored)), None):
+            raise InvalidInput(
+                f"There is no table {wrong!r} to reload. {suggest(wrong, (*job.selected, *stored))}"
+            )
+        for name in job.reload:
+            self._check_fed(self._take(name))
+        for name in job.reload:
+            self.taken[name].begin_reload(self.offsets)
+        self._load([self._take(name) for name in job.selected if name not in job.reload])
+        # Other tables' offsets tell a new table what it may skip, and tell discovery what was seen before.
+        names = list(job.specs) if any(not t.offset.stored for t in self.taken.values()) else []
+        self._load([self._target(name) for name in dict.fromkeys(names + stored) if name not in self.taken])
+        ledgers = {target.offset.ledger for target in self.known.values()}
+        self.ledgers = [it for it in ledgers if any(map(self.source.covers, it.files))]
+        self._load(self._newly_met())
+        return list(self.taken.values())
+
+    def round(self, todo: list[Target], *, last: bool = False) -> dict[str, TableResult]:
+        """Bring some tables to the source's end, and report on all."""
+        reloaded, done = [target for target in todo if target.reloading], False
+        try:
+            self._advance(todo, scouting=self.routes.discover, last=last or bool(reloaded))
+            on_threads([target.declare for target in self.taken.values()])
+            self._check_gaps()
+            done = True
+        finally:
+            for target in reloaded:
+                target.end_reload(self.offsets, abandon=not done)
+        if reloaded:
+            self._acknowledge()
+        if self.unclaimed_error and not any(target.result.error for target in self.taken.values()):
+            raise self.unclaimed_error
+        return self._reports(list(self.taken.values()))
+
+    def again(self, retried: list[Target], *, scouting: bool) -> dict[str, TableResult]:
+        """Another round, which reports only on the tables to which something has happened."""
+        self._load(retried)
+        if self.job.engine == "auto":  # a backlog may have been worth Spark, but a trickle is not
+            self.runner, self.used = on_threads, None
+        if self.unclaimed_error and scouting:  # another sync may have taken the tables past the trouble
+            self.scouted, self.ledgers = None, [*self.ledgers, *(it.offset.ledger for it in retried)]
+        todo = [target for target in self.taken.values() if not target.result.error]
+        before = {name: target.result for name, target in self.taken.items() if target not in retried}
+        if todo or (scouting and self.routes.discover):
+            try:
+                self._advance(todo, scouting=scouting and self.routes.discover, last=False)
+            except LakehouseError as error:
+                self._stop(Cohort(Ledger(), todo, scouting=True), error)
+            self._check_gaps()
+        if (
+            self.unclaimed_error
+            and not isinstance(self.unclaimed_error, Unavailable)
+            and not any(target.result.error for target in self.taken.values())
+        ):
+            raise self.unclaimed_error
+        return self._reports(
+            [
+                it
+                for name, it in self.taken.items()
+                if name not in before or before[name] != replace(it.result, engine=None)
+            ]
+        )
+
+    def catch_up(self) -> None:
+        """Commit the offsets of the tables that got no rows."""
+        on_threads([target.catch_up for target in self.taken.values() if target.ahead])
+        self.caught_up = time.monotonic()
+
+    def _advance(self, todo: list[Target], *, scouting: bool, last: bool) -> None:
+        for target in todo if self.source.skips_lost else ():
+            if gap := target.offset.head.gap:
+                target.warn(f"Went on despite this: {gap}")
+                target.store(target.offset.head.settled())
+        for attempt in range(_PASSES):
+            # Listed after the offsets are read, so that no offset is ahead of the listing.
+            self.listing = self.source.listing()
+            cohorts = self._cohorts(todo, scouting=scouting)
+            self.unclaimed_error = None if scouting else self.unclaimed_error
+            self._choose_engine(cohorts)
+            for cohort in cohorts:
+                for own in self._settled(cohort):
+                    self._drain(own)
+            if last or time.monotonic() - self.caught_up > QUIET_SECONDS:
+                self.catch_up()
+            todo = [
+                target for target in self.taken.values() if isinstance(target.result.error, CommitConflict)
+            ]
+            todo += self._newly_met()
+            if not todo or attempt == _PASSES - 1:
+                break
+            self._load(todo)
+        self._acknowledge()
+
+    def _check_gaps(self) -> None:
+        for target in self.taken.values():
+            if target.offset.head.gap and target.spec.order == "position" and not target.result.error:
+                target.stop(NotFound(target.offset.head.gap))
+
+    def _acknowledge(self) -> None:
+        if any(target.branch for target in self.taken.values()):
+            return
+        targets = [target for target in self.taken.values() if target.table]
+        try:
+            self.source.acknowledge(
+                {it.offset.ledger if it.result.error else it.ahead or it.offset.ledger for it in targets}
+            )
+        except LakehouseError as error:
+            for target in targets:
+                target.warn(f"The source was not told how far the tables have come: {error}")
+
+    def _reports(self, targets: list[Target]) -> dict[str, TableResult]:
+        seen = set().union(*(ledger.origins for ledger in self.ledgers))
+        results = {target.name: target.report(seen, self.source.summary) for target in targets}
+        for target in self.taken.values():
+            target.note(engine=None)
+        return results
+
+    def _check_fed(self, target: Target) -> None:
+        """Refuse to empty an undeclared table unless it is known to be this source's."""
+        if target.name not in self.job.selected:
+            target.load(self.offsets)
+            if target.name not in self.routes.names(target.offset.ledger.origins):
+                raise InvalidInput(
+                    f"{target.result.table} was not read from this source. Declare it to reload it."
+                )
+
+    def _target(self, name: str) -> Target:
+        if name not in self.known:
+            self.known[name] = Target(self.job.catalog, self.job.database, name, self.routes.spec(name))
+        return self.known[name]
+
+    def _take(self, name: str) -> Target:
+        return self.taken.setdefault(name, self._target(name))
+
+    def _adopt(self, name: str) -> Target:
+        target = self._take(name)
+        target.offset = self.offsets.start()
+        return target
+
+    def _load(self, targets: list[Target]) -> None:
+        on_threads([partial(target.load, self.offsets) for target in targets])
+
+    def _newly_met(self) -> list[Target]:
+        if not self.routes.discover:
+            return []
+        met = self.routes.names(set().union(*(ledger.origins for ledger in self.ledgers)))
+        return [self._take(name) for name in met if name not in self.taken and name not in self.job.specs]
+
+    def _cohorts(self, targets: list[Target], *, scouting: bool) -> list[Cohort]:
+        targets = [target for target in targets if not target.result.error]
+        cohorts: list[Cohort] = []
+        by_identity: dict[Ledger, Cohort] = {}
+
+        def cohort_at(ledger: Ledger) -> Cohort:
+            if ledger not in by_identity:
+                # Tables that fell apart and have caught up store the same ledger differently.
+                equal = (
+                    c for c in cohorts if (c.ledger.origins, c.ledger.files) == (ledger.origins, ledger.files)
+                )
+                if (found := next(equal, None)) is None:
+                    cohorts.append(found := Cohort(ledger, []))
+                by_identity[ledger] = found
+            return by_identity[ledger]
+
+        for target, ledger in zip(targets, starting_ledgers(targets, self.ledgers, self.routes), strict=True):
+            cohort_at(ledger).members.append(target)
+        if scouting:
+            furthest = max(self.ledgers, key=lambda ledger: ledger.bytes_read, default=Ledger())
+            cohort_at(self.scouted or furthest).scouting = True
+        return cohorts
+
+    def _choose_engine(self, cohorts: list[Cohort]) -> None:
+        unread = [(file, c.ledger) for c in cohorts for file in self.source.unread(c.ledger, self.listing)]
+        if self.used or not unread:
+            return
+        large = sum(self.source.size_to_read(*pair) for pair in unread) >= AUTO_BYTES
+        self.used, self.runner = engines.choose(
+            self.job.engine, large=large, spark=self.job.spark, doing=f"Ingesting into {self.job.database}"
+        )
+
+    def _stop(self, cohort: Cohort, error: LakehouseError) -> None:
+        for member in cohort.members:
+            if not member.result.error:
+                member.stop(error)
+        if cohort.scouting:
+            self.unclaimed_error = error
+
+    def _settled(self, cohort: Cohort) -> Iterable[Cohort]:
+        if not isinstance(self.source, Files):
+            return [cohort]
+        return settled(cohort, self.source, self.listing, self.job, self._stop)
+
+    def _drain(self, cohort: Cohort) -> None:
+        job, source = self.job, self.source
+        while (cohort.members or cohort.scouting) and source.unread(cohort.ledger, self.listing):
+            scratch = Scratch.create(store_of(job.catalog)) if self.used == "spark" else None
+            batch = Batch(
+                job,
+                source,
+                self.listing,
+                self.runner,
+                scratch,
+                cohort.ledger,
+                cohort.members,
+                self.known.values(),
+            )
+            newcomers = None
+            if cohort.scouting:
+                taken = frozenset((*self.known, *self.routes.names(cohort.ledger.origins)))
+                newcomers = Newcomers(taken, Wanted(declared_layout(self.routes.default)))
+            warnings: list[str] = []
+            try:
+                budget = job.batch_bytes or BATCH_BYTES
+                pieces = source.plan(self.listing, cohort.ledger, self.routes, budget, warnings.append)
+                cohort.ledger = batch.run(pieces, newcomers, self._adopt)
+            except LakehouseError as error:
+                self._stop(cohort, error)
+                break
+            finally:
+                for member in cohort.members:
+                    member.note(engine=self.used)
+                    for warning in warnings:
+                        member.warn(warning)
+                if scratch:
+                    scratch.remove()
+            cohort.members = [member for member in cohort.members if not member.result.error]
+            if time.monotonic() - self.caught_up > QUIET_SECONDS:
+                self.catch_up()
+                cohort.members = [member for member in cohort.members if not member.result.error]
+        # One place for each set of source tables is all that new tables and discovery need.
+        places = sorted([*self.ledgers, cohort.ledger], key=lambda it: (it.bytes_read, it is cohort.ledger))
+        if cohort.scouting:
+            self.scouted = cohort.ledger
+        self.ledgers = list({it.origins: it for it in places}.values())

@@ -1,0 +1,245 @@
+"""Rows that a foreign key changes by CASCADE or SET NULL, on a server that does not log them.
+
+The log tells which referenced values went away. Before a commit, the rows that had those values are read
+from the source again. What they in turn were referred to by is traced through the tables of the same sync.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from lakehouse_assets.cdc.sink.databases import suspects
+from lakehouse_assets.cdc.sink.databases.change_buffer import Intake, Tap
+from lakehouse_assets.cdc.sink.databases.loader import still_has
+from lakehouse_assets.cdc.sink.databases.mirror import MustReload
+from lakehouse_assets.cdc.sink.databases.suspects import UNKNOWN, Action, Recount, distinct, is_stored
+from lakehouse_assets.cdc.sources.database import (
+    Cascaded,
+    Database,
+    Decoder,
+    ForeignKey,
+    Position,
+    Reading,
+    Rows,
+)
+from lakehouse_assets.cdc.spec import Origin
+from storage_core.engine import definition
+from storage_core.errors import NotFound
+from storage_core.format.schema import DELETE, UPDATE_BEFORE
+from storage_core.merge.key_order import find_keys
+
+_DECODE_BYTES = 4 << 20
+_ROUNDS = 10  # of reading on for a table with no key, each of which may bring more cascades
+_ALTERED = "it was altered after a foreign key had changed its rows"
+_Attempt = Callable[[Intake, Callable[[], None]], None]  # does some work, and deals with the table's failure
+
+
+@dataclass
+class _Ahead:
+    """Suspects as they were before the source's newer rows replaced them, until the log gets there."""
+
+    unknown_until: Position = ""  # the end of a load, say, which leaves no such record
+    until: Position = ""
+    rows: list[tuple[Position, pa.Table]] = field(default_factory=list)
+
+
+class Cascades:
+    """The cascades of one reading of the log. `taps` are the tables that still take part in it."""
+
+    def __init__(self, database: Database, taps: Mapping[Origin, Sequence[Tap]], attempt: _Attempt) -> None:
+        self._database, self._taps, self._attempt = database, taps, attempt
+        self._waiting: dict[tuple[ForeignKey, Decoder], list[Rows]] = defaultdict(list)
+        self._bytes = 0
+        self._actions: list[Action] = []
+        self._ahead: dict[Tap, _Ahead] = defaultdict(_Ahead)
+
+    def take(self, event: Cascaded) -> int:
+        """Note an event, and say how many bytes are new. Each table that it may reach gives the same."""
+        waiting = self._waiting[event.key, event.parents.decoder]
+        if waiting and waiting[-1] is event.parents:
+            return 0
+        waiting.append(event.parents)
+        self._bytes += event.parents.size
+        if self._bytes > _DECODE_BYTES:
+            self._decode()
+        return event.parents.size
+
+    def catch_up(self, known: Sequence[ForeignKey], now: Sequence[ForeignKey]) -> None:
+        """Note the foreign keys that nothing has watched so far. They may have done anything."""
+        watched = [msgspec.structs.replace(key, name="") for key in known]
+        for key in (it for it in now if msgspec.structs.replace(it, name="") not in watched):
+            rules = ((True, key.on_delete), (False, key.on_update))
+            self._actions += [Action(key, on_delete) for on_delete, rule in rules if rule]
+
+    def settle(self, read_to: Callable[[Position], Position]) -> None:
+        """Add to each table's changes what the cascades so far did to it.
+
+        For a table with no key the log is read on with `read_to`, which says where it has stopped.
+        """
+        position = read_to("")
+        for left in reversed(range(_ROUNDS)):
+            self._decode()
+            if not self._actions:
+                break
+            trace = _Trace(self._taps, self._ahead, self._attempt)
+            trace.follow(self._actions)
+            self._actions = []
+            for recount in sorted(self._refresh(trace), key=lambda it: it.position):
+                position = read_to(recount.position if left else "")
+                self._try(recount.tap, partial(recount.apply, position))
+        for ahead in self._ahead.values():
+            ahead.rows = [it for it in ahead.rows if it[0] > position]
+
+    def _decode(self) -> None:
+        for (key, decoder), parents in self._waiting.items():
+            self._actions += _actions_of(key, decoder, parents)
+        self._waiting.clear()
+        self._bytes = 0
+
+    def _try(self, tap: Tap, work: Callable[[], None]) -> None:
+        if tap in self._taps[tap.feed.table.origin]:
+            self._attempt(tap.intake, work)
+
+    def _refresh(self, trace: "_Trace") -> list[Recount]:
+        replaced: dict[Tap, pa.Table] = {}
+        recounts: list[Recount] = []
+
+        def refresh(tap: Tap) -> None:
+            origin, found = tap.feed.table.origin, trace.suspects[tap]
+            if not (actions := [it for it in trace.actions[origin] if it.last > tap.feed.position]):
+                return
+            try:
+                if tap.intake.layout(tap).keyless:
+                    recounts.extend(filter(None, [Recount.read(self._database, tap, actions, found)]))
+                    return
+                rows = suspects.refresh(self._database, tap, actions, found, trace.involved(origin))
+            except (NotFound, pa.ArrowInvalid):
+                raise MustReload(_ALTERED) from None
+            if rows is not None:
+                replaced[tap] = rows
+
+        def confirm(tap: Tap) -> None:
+            known, table = tap.feed.table, now.get(tap.feed.table.origin)
+            if not still_has(known, table and self._database.carry_over(known, table), exactly=False):
+                raise MustReload(_ALTERED)
+            tap.feed.fetched = self._ahead[tap].until = end
+            self._ahead[tap].rows.append((end, replaced[tap]))
+
+        for tap in trace.suspects:
+            self._try(tap, partial(refresh, tap))
+        if replaced:
+            end, now = self._database.bookmark(), {it.origin: it for it in self._database.tables()}
+        for tap in replaced:
+            self._try(tap, partial(confirm, tap))
+        return recounts
+
+
+class _Trace:
+    """Follows actions from table to table. A table's suspects are None if any of its rows may be one."""
+
+    def __init__(
+        self, taps: Mapping[Origin, Sequence[Tap]], ahead: Mapping[Tap, _Ahead], attempt: _Attempt
+    ) -> None:
+        self.actions: dict[Origin, list[Action]] = defaultdict(list)
+        self.suspects: dict[Tap, pa.Table | None] = {}
+        self._taps, self._ahead, self._attempt = taps, ahead, attempt
+        self._keys = {key for own in taps.values() for tap in own for key in tap.feed.table.foreign_keys}
+        self._passed: dict[ForeignKey, pa.Table] = {}
+
+    def follow(self, todo: list[Action]) -> None:
+        self._keys |= {action.key for action in todo}
+        while todo:
+            origin = todo[0].key.child
+            own = [action for action in todo if action.key.child == origin]
+            todo = [action for action in todo if action.key.child != origin]
+            self.actions[origin] += own
+            for tap in self._taps.get(origin, ()):
+                self._attempt(tap.intake, partial(self._suspect, tap, own))
+            for key in (it for it in self._keys if it.parent == origin):
+                todo += [*self._deletes(key), *_updates(key, own)]
+
+    def involved(self, origin: Origin) -> set[str]:
+        """A table's columns that take part in a foreign key."""
+        referring = {name for key in self._keys if key.child == origin for name in key.columns}
+        return referring | {name for key in self._keys if key.parent == origin for name in key.referenced}
+
+    def _suspect(self, tap: Tap, actions: Sequence[Action]) -> None:
+        tap.intake.decode()
+        feed, ahead = tap.feed, self._ahead[tap]
+        if feed.ahead and feed.ahead != ahead.until:
+            ahead.unknown_until = feed.ahead
+        if tap in self.suspects and self.suspects[tap] is None:
+            return
+        found = suspects.find(tap, actions, self.involved(feed.table.origin))
+        earlier = self.suspects.get(tap)
+        self.suspects[tap] = found if found is None or earlier is None else pa.concat_tables([earlier, found])
+
+    def _deletes(self, key: ForeignKey) -> Iterator[Action]:
+        """What a key did when cascades deleted rows of its parent, less what has been passed on before."""
+        actions, passed = self.actions[key.parent], self._passed.get(key)
+        if not (key.on_delete and any(it.deletes for it in actions)) or passed is UNKNOWN:
+            return
+        first, last = min(it.first for it in actions), max(it.last for it in actions)
+        known = (self._referenced(tap, key, first) for tap in self._taps.get(key.parent, ()))
+        self._passed[key] = values = next((it for it in known if it is not None), UNKNOWN)
+        if passed is not None and values is not UNKNOWN:
+            values = values.filter(find_keys(values.columns, passed.cast(values.schema).columns) < 0)
+        if values is UNKNOWN or len(values):
+            yield Action(key, True, first, last, values)
+
+    def _referenced(self, tap: Tap, key: ForeignKey, since: str) -> pa.Table | None:
+        """The values to which `key` refers in a table's suspects, if the table has had them all."""
+        intake, ahead, own = tap.intake, self._ahead[tap], self.suspects.get(tap)
+        assert intake.mirror.table is not None
+        options, layout = definition(intake.mirror.table).options, intake.layout(tap)
+        if (
+            own is None
+            or since <= max(tap.feed.position, ahead.unknown_until)
+            or not all(is_stored(layout, name) for name in key.referenced)
+            or options.merge_engine != "deduplicate"
+            or options.row_expiry
+            or options.partition_expiry
+            or intake.truncated
+            or intake.mirror.job.rejects
+            or intake.mirror.is_outdated()
+        ):
+            return None
+        names, parts = [layout.fields[name].name for name in key.referenced], [own]
+        parts += [rows for until, rows in ahead.rows if until >= since]
+        if not all({*names} <= {*part.column_names} for part in parts):
+            return None
+        values = pa.concat_tables((part.select(names) for part in parts), promote_options="permissive")
+        return distinct(values.drop_null()).rename_columns(key.columns)
+
+
+def _actions_of(key: ForeignKey, decoder: Decoder, parents: Sequence[Rows]) -> Iterator[Action]:
+    """What some deletes and updates of referenced rows made a key do."""
+    decoded = decoder([item for it in parents for item in it.items], Reading(key.referenced.__contains__))
+    known = {*decoded.rows.column_names} == {*key.referenced}
+    rows = decoded.rows.select(key.referenced).rename_columns(key.columns) if known else UNKNOWN
+    deleted, updated = (np.flatnonzero(decoded.kinds == kind) for kind in (DELETE, UPDATE_BEFORE))
+    action = partial(Action, key, first=parents[0].at, last=parents[-1].at)
+    if len(deleted):
+        yield action(True, old=rows.take(deleted) if known else rows)
+    if len(updated) and known:
+        yield action(False, old=rows.take(updated), new=rows.take(updated + 1))
+    elif len(updated):
+        yield action(False)
+
+
+def _updates(key: ForeignKey, actions: Iterable[Action]) -> Iterator[Action]:
+    """What a key did when cascades changed columns of its parent to which it refers."""
+    ours = dict(zip(key.referenced, key.columns, strict=True))
+
+    def passed(values: pa.Table) -> pa.Table:
+        shared = [name for name in values.column_names if name in ours]
+        return values.select(shared).rename_columns([ours[it] for it in shared]) if shared else UNKNOWN
+
+    for it in actions if key.on_update else ():
+        if not it.deletes and ours.keys() & {*it.key.columns} and key not in it.through:
+            yield Action(key, False, it.first, it.last, passed(it.old), passed(it.new), (*it.through, key))

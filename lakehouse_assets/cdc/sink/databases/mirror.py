@@ -1,0 +1,248 @@
+"""One table of a sync: its stored state, its commits, and the branch in which it is loaded afresh."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import msgspec
+
+from lakehouse_assets.cdc.results import Reporting, TableResult, moment
+from lakehouse_assets.cdc.shaping.rows import Shaping
+from lakehouse_assets.cdc.sink import reloads
+from lakehouse_assets.cdc.sink.databases.state import Reload, State, Stored
+from lakehouse_assets.cdc.sink.job import Job
+from lakehouse_assets.cdc.sources.database import Diverged, Position
+from storage_core import Table
+from storage_core.engine import Staged, WritePlan, commit_write, plan_write
+from storage_core.errors import CommitConflict, CommitUnknown, LakehouseError, NotFound, Unavailable
+
+
+class MustReload(Exception):
+    """The log cannot bring the table to the source's rows. The text completes "Loaded again, because"."""
+
+    def __init__(self, reason: str, texts: Collection[str] = ()) -> None:
+        super().__init__(reason)
+        self.texts = texts
+
+
+class Mirror(Reporting):
+    """A table that may not exist yet. One thread has it at a time.
+
+    `table` and `state` are the branch's during a reload. `state` runs ahead of what is stored until the next
+    commit, so after any failure the mirror is `stale` or stopped, and must be opened again.
+    """
+
+    def __init__(self, job: Job, name: str) -> None:
+        self.job, self.name = job, name
+        self.spec = job.routes.spec(name)
+        self.shaping = Shaping(self.spec)
+        self.full_name = f"{job.database}.{name}"
+        self.result = TableResult(table=self.full_name)
+        self.main: Table | None = None
+        self.table: Table | None = None
+        self.state: State | None = None
+        self.holds: Position | None = None  # the stored position that the source must keep its log for
+        self.reload: Reload | None = None
+        self.stale = False
+        self._stored = self._on_main = Stored()
+
+    def open(self) -> None:
+        """Read the table's state afresh, and forget any error."""
+        self.main = self.table = self.state = self.holds = self.reload = None
+        self._stored = self._on_main = Stored()
+        self.stale = False
+        self.note(error=None)
+        try:
+            if self.job.catalog.has_table(self.full_name):
+                self._open(self.job.catalog.table(self.full_name))
+        except Unavailable:
+            self.stale = True
+            raise
+        except LakehouseError as error:
+            self.stop(error)
+
+    def _open(self, main: Table) -> None:
+        self.main = self.table = main
+        self._stored = self._on_main = Stored.read(main)
+        self.state = self._stored.state()
+        self.reload = self.state.reload if self.state else None
+        if self.reload and self.reload.branch:
+            with suppress(NotFound):  # someone has deleted it, so the reload begins again
+                self.table = self.job.catalog.table(self.full_name, branch=self.reload.branch)
+                self._stored = Stored.read(self.table)
+                self.state = self._stored.state()
+        self.holds = self.state.lowest if self.state else None
+
+    @property
+    def healthy(self) -> bool:
+        """Whether work on it can go on."""
+        return not (self.stale or self.result.error)
+
+    @property
+    def begun(self) -> bool:
+        """Whether it has a position."""
+        return self.state is not None and self.state.reload is None
+
+    @property
+    def streams(self) -> bool:
+        """Whether all that it lacks is in the log."""
+        return (
+            self.healthy
+            and self.begun
+            and self.state is not None
+            and not any(f.chunks for f in self.state.feeds)
+        )
+
+    @property
+    def settled(self) -> bool:
+        """Whether readers see exactly the source's rows as of the position."""
+        return self.state is not None and self.reload is None and all(f.exact for f in self.state.feeds)
+
+    @property
+    def has_history(self) -> bool:
+        """Whether something other than a database's sync has filled the table."""
+        if self.main is None or self.state is not None:
+            return False
+        return self._on_main.head is not None or (
+            bool(self.main.count()) and Stored.read(self.main) == Stored()
+        )
+
+    @property
+    def declared(self) -> str:
+        """What the declaration does to the rows. If that changes, the stored rows are out of date."""
+        computed = sorted((name, it.text) for name, it in self.spec.computed.items())
+        if not computed and not self.spec.exclude_columns:
+            return ""
+        return msgspec.json.encode([computed, sorted(self.spec.exclude_columns)]).decode()
+
+    @property
+    def how_to_reload(self) -> str:
+        """The end of a sentence."""
+        return f"load it afresh with reload=[{self.name!r}] (--reload {self.name})"
+
+    def fail(self, error: LakehouseError | MustReload) -> None:
+        """Deal with what interrupted some work. What concerns the whole sync is raised again."""
+        self.stale = True
+        if isinstance(error, Unavailable):
+            raise error
+        if isinstance(error, CommitConflict | CommitUnknown) or self.is_outdated():
+            return
+        if isinstance(error, MustReload):
+            try:
+                self.mark(str(error), texts=error.texts)
+            except LakehouseError as second:
+                self.fail(second)
+        else:
+            self.stale = False
+            self.stop(error)
+
+    def is_outdated(self) -> bool:
+        """Whether another sync has committed since the state was read."""
+        try:
+            if self.main is None or self.table is None:
+                return False
+            if Stored.read(self.main) != self._on_main:
+                return True
+            return self.table is not self.main and Stored.read(self.table) != self._stored
+        except NotFound:
+            return True
+
+    def plan(self, *, overwrite: bool = False) -> WritePlan:
+        """The plan of the next commit's rows."""
+        assert self.table is not None
+        return plan_write(self.table, overwrite=overwrite)
+
+    def commit(self, plan: WritePlan, staged: Sequence[Staged] = (), *, rows: int = 0) -> None:
+        """Commit rows with the state as it is now."""
+        assert self.table is not None
+        assert self.state is not None
+        stored = Stored.of(self.state)
+        plan = replace(plan, progress=stored.steps(self._stored))
+        try:
+            commit = commit_write(self.table, plan, staged)
+        except CommitConflict:
+            plan.abort(staged)
+            raise
+        self._stored, self.holds = stored, self.state.lowest
+        self.note(rows=self.result.rows + rows, engine=self.result.engine or ("threads" if rows else None))
+        if self.table is self.main:
+            self._on_main = stored
+            self.add_commit(commit)
+
+    def diverge(self, error: Diverged) -> None:
+        """Have the table loaded afresh, and keep the rows that the source has lost under a tag."""
+        try:
+            tag = reloads.keep_rows(self.main) if self.main and not self.is_outdated() else None
+        except LakehouseError as failure:
+            self.fail(failure)
+        else:
+            reason = str(error).rstrip(".")
+            self.fail(MustReload(f"{reason}. The earlier rows are in the tag {tag!r}" if tag else reason))
+
+    def mark(
+        self, reason: str, *, asked: bool = False, texts: Collection[str] = (), blank: State | None = None
+    ) -> None:
+        """Have the table loaded afresh, and let go of the log. `blank` serves a table that has no state."""
+        pending = self.reload or Reload(reason)
+        texts = tuple(sorted({*texts, *pending.texts}))
+        self._set_reload(Reload(reason, asked or pending.asked, texts=texts), blank)
+        self.holds, self.stale = None, True
+
+    def _set_reload(self, reload: Reload, blank: State | None = None) -> None:
+        state = self._on_main.state() or blank
+        assert self.main is not None
+        assert state is not None
+        self.reload = state.reload = reload
+        stored = Stored.of(state)
+        commit_write(self.main, plan_write(self.main, progress=stored.steps(self._on_main)), [])
+        self._on_main = stored
+
+    def branch_off(self) -> str:
+        """Go on in a new branch, so that readers keep the old rows until the new ones are all there."""
+        assert self.main is not None
+        name, self.table = reloads.branch_off(self.main)
+        self._stored = Stored.read(self.table)
+        return name
+
+    def abandon(self, branch: str) -> None:
+        """Leave a new branch in which the load could not begin."""
+        self.table, self._stored, self.holds = self.main, self._on_main, None
+        self.state = self._stored.state()
+        assert self.main is not None
+        reloads.drop_branches(self.main, only=branch)
+
+    def claim(self, branch: str) -> None:
+        """Make a branch that has its first state the one that every sync works on."""
+        assert self.reload is not None
+        self._set_reload(msgspec.structs.replace(self.reload, branch=branch))
+        assert self.main is not None
+        reloads.drop_branches(self.main, but=branch)
+
+    def publish(self) -> None:
+        """End a reload whose rows have become exact."""
+        state, main, reload = self.state, self.main, self.reload
+        if not (state and main and reload and reload.branch and all(feed.exact for feed in state.feeds)):
+            return
+        try:
+            if self.is_outdated():
+                raise CommitConflict("another sync has moved the table.")
+            # The source may have purged rows without a word, as PostgreSQL does for an append-only table.
+            purged = self.spec.append_only and not reload.asked
+            if purged and (tag := reloads.keep_rows(main, "before-reload")):
+                self.warn(f"The rows from before the reload are in the tag {tag!r}.")
+            commit = reloads.publish(main, reload.branch)
+        except CommitConflict as conflict:
+            raise MustReload("it was altered during the last reload") from conflict
+        self.table, self._on_main, self.reload = main, self._stored, None
+        self.add_commit(commit)
+        self.warn(f"Loaded again, because {reload.reason}.")
+
+    def report(self, offset: str) -> TableResult:
+        """The result of the work since the last report."""
+        result = replace(self.result, exists=self.main is not None, offset=offset)
+        if self.state and (latest := moment(self.state.time_ms)):
+            lag = datetime.now(UTC) - latest if result.rows else None
+            result = replace(result, source_time=latest, lag=lag)
+        self.result = TableResult(table=self.full_name, error=result.error)
+        return result

@@ -1,0 +1,1 @@
+"""The part of the sink for messages, which may lack types, come twice or come out of order."""

@@ -1,0 +1,192 @@
+"""Updates and deletes whose messages may not hold the whole of the row's old key.
+
+Under PostgreSQL's default replica identity an update has no old row, and a delete has only the source's key.
+Debezium fills the other NOT NULL columns with their defaults, or with 0 and "". That matters to a table whose
+key has further columns, as a partitioned one's often does.
+"""
+
+from collections.abc import Sequence
+from uuid import UUID
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakehouse_assets.cdc.changes import order
+from lakehouse_assets.cdc.decode.tokens import BadRow, Ints, Mask, mask
+from lakehouse_assets.cdc.sink.toast import Lookup
+from lakehouse_assets.cdc.spec import TableSpec
+from storage_core import Table
+from storage_core.expr.sql_text import identifier, literal
+from storage_core.format.schema import DELETE, TableSchema
+from storage_core.merge.key_order import find_keys
+
+_MOST_LISTED = 1000
+
+
+def identity(spec: TableSpec, schema: TableSchema, named: Sequence[str]) -> list[str]:
+    """The columns that identify a row at the source, if messages name them and the table's key has others."""
+    spelled = {name.casefold(): name for name in schema.by_name}
+    if not (named and schema.primary_key and all(name.casefold() in spelled for name in named)):
+        return []
+    own = [spelled[name.casefold()] for name in named]
+    follow = [it for it in schema.primary_key if it not in own and _inputs(spec, it) <= _folded(own)]
+    return own + follow if set(schema.primary_key) - {*own, *follow} else []
+
+
+def finder(events: pa.Table, key: Sequence[str], own: Sequence[str], table: Table) -> Lookup:
+    """A look-up by the columns `own`. It tries the keys that the events give before it searches the table."""
+
+    def find(wanted: pa.Table, columns: list[str]) -> pa.Table:
+        likely = events.select(key).filter(_find(events, wanted, own) >= 0)
+        schema = events.select(columns).schema
+        found = table.lookup(likely.group_by(list(key)).aggregate([]), columns=columns).cast(schema)
+        found = found.filter(_find(found, wanted, own) >= 0)
+        if len(missing := wanted.filter(_find(wanted, found, own) < 0)):
+            return pa.concat_tables([found, _sharing(table, missing, columns).cast(schema)])
+        return found
+
+    return find
+
+
+def net(events: pa.Table, key: Sequence[str], own: Sequence[str], table: Table | None) -> pa.Table:
+    """The last version of each row that the columns `own` identify, and deletes of the keys that it had."""
+    rows, identities = order.by_key(events, own)
+    partial, deletes = _partial(events), events[order.OP].to_numpy() == DELETE
+    last = rows[np.diff(identities, append=-1) != 0]
+    live, gone = events.take(alive := last[~deletes[last]]), events.filter(deletes & ~partial)
+    if not {*own} <= {*key} and (shared := _shared(live, events, key, own, table)).any():
+        raise BadRow(
+            alive[shared].min(),
+            f"the key ({', '.join(key)}) is not unique: another of the source's rows has it too. Mend that "
+            f"at the source, or drop the table and ingest it again with primary_key={list(own)}",
+        )
+    if table and partial.any():
+        moving = events.take(last[np.unique(identities[partial[rows]]) - identities[0]])
+        stored = finder(events, key, own, table)(moving.select(own), list(dict.fromkeys((*key, *own))))
+        moved = _with(
+            moving.take(_find(stored, moving, own)),
+            order.OP,
+            pa.repeat(pa.scalar(DELETE, "int8"), len(stored)),
+        )
+        for name in key:
+            moved = _with(moved, name, stored[name])
+        gone = pa.concat_tables([gone, moved])
+    return pa.concat_tables([gone.filter(_find(gone, live, key) < 0), live])
+
+
+def _shared(
+    live: pa.Table, events: pa.Table, key: Sequence[str], own: Sequence[str], table: Table | None
+) -> Mask:
+    """Which rows have the key of another, or of a stored one that no event is about."""
+    shared: Mask = _find(live, live, key) != np.arange(len(live))
+    if table and len(live):
+        schema = live.select(list(dict.fromkeys((*key, *own)))).schema
+        stored = table.lookup(live.select(key), columns=schema.names).cast(schema)
+        shared |= _find(live, stored.filter(_find(stored, events, own) < 0), key) >= 0
+    return shared
+
+
+def check(events: pa.Table, spec: TableSpec, schema: TableSchema, table: Table | None) -> None:
+    """Refuse a change of a row that the table lacks, if it has one that the source may have meant."""
+    key, partial = schema.primary_key, _partial(events)
+    if order.APPLIED in events.column_names:
+        partial &= ~mask(events[order.APPLIED])
+    deletes = partial & (events[order.OP].to_numpy() == DELETE)
+    filled = {name.casefold(): deletes & is_filler(events[name]) for name in key}
+    parting = set[str]().union(*(_inputs(spec, name) for name in schema.partition_by if name in key))
+    if not any(_inputs(spec, name) - parting for name in key):
+        parting = set()
+    suspect = np.logical_or.reduce([partial & bool(parting), *filled.values()])
+    if not suspect.any():
+        return
+    rows, numbers = order.by_key(events, key)
+    rows = rows[np.diff(numbers, prepend=-1) != 0]
+    rows = rows[suspect[rows]]
+    if not len(rows := _absent(events, rows, key, table) if table else rows):
+        return
+    doubtful = parting | {name for name, own in filled.items() if own[rows].any()}
+    rest = [name for name in key if not _inputs(spec, name) & doubtful]
+    if rest:
+        keys, wanted = events.select(key), events.select(key).take(rows)
+        others = keys.filter(_find(keys, wanted, key) < 0)
+        if table:
+            others = pa.concat_tables([others, _sharing(table, wanted.select(rest), key).cast(keys.schema)])
+        rows = rows[_find(wanted, others, rest) >= 0]
+    else:  # the source's key lies outside the table's, if anything else has a value
+        named = [it for it in schema.by_name if it not in key and events[it].null_count < len(events)]
+        real = [mask(events[name].is_valid()) & ~is_filler(events[name]) for name in named]
+        rows = rows[np.logical_or.reduce([np.zeros(len(events), bool), *real])[rows]]
+    if len(rows):
+        names = ", ".join(name for name in key if name not in rest)
+        better = f"primary_key={rest}" if rest else "the source's own primary key"
+        raise BadRow(
+            rows.min(),
+            f"the table has no row with this key, and the message may lack the row's old {names}, as "
+            f"PostgreSQL's do without REPLICA IDENTITY FULL. Drop the table and ingest it again with {better}"
+            ": rows then move between partitions as they change. If the key is right and the row's earlier "
+            "messages are missing, go on with the source option lost=skip",
+        )
+
+
+def is_filler(values: pa.ChunkedArray) -> Mask:
+    """Which values are those that Debezium makes up for a column without a default."""
+    kind = values.type
+    if pa.types.is_nested(kind):
+        return np.zeros(len(values), bool)
+    if pa.types.is_string(kind) or pa.types.is_binary(kind):
+        texts = [
+            "",
+            "0",
+            "1970-01-01",
+            str(UUID(int=0)),
+            "1970-01-01T00:00:00Z",
+            "1970-01-01T00:00:00.000000Z",
+        ]
+        return mask(pc.is_in(values, pa.array(texts).cast(kind)))
+    return mask(pc.equal(values, pa.scalar(False if pa.types.is_boolean(kind) else 0, kind)))
+
+
+def _partial(events: pa.Table) -> Mask:
+    known = order.PARTIAL in events.column_names
+    return mask(events[order.PARTIAL]).copy() if known else np.zeros(len(events), bool)
+
+
+def _inputs(spec: TableSpec, column: str) -> set[str]:
+    """The source's columns that a column of the table is made from."""
+    computed = {name.casefold(): it.columns for name, it in spec.computed.items()}
+    return _folded(computed.get(column.casefold(), [column]))
+
+
+def _folded(names: Sequence[str]) -> set[str]:
+    return {name.casefold() for name in names}
+
+
+def _find(needles: pa.Table, haystack: pa.Table, columns: Sequence[str]) -> Ints:
+    return find_keys([needles[name] for name in columns], [haystack[name] for name in columns])
+
+
+def _with(events: pa.Table, name: str, values: pa.Array | pa.ChunkedArray) -> pa.Table:
+    return events.set_column(events.column_names.index(name), name, values)
+
+
+def _absent(events: pa.Table, rows: Ints, key: Sequence[str], table: Table) -> Ints:
+    """Those of some events whose keys the table lacks."""
+    if not len(rows):
+        return rows
+    wanted = events.select(key).take(rows)
+    return rows[_find(wanted, table.lookup(wanted, columns=list(key)).cast(wanted.schema), key) < 0]
+
+
+def _sharing(table: Table, wanted: pa.Table, columns: Sequence[str]) -> pa.Table:
+    """The stored rows that have any of some values, in whichever partition."""
+    terms = []
+    for name in wanted.column_names:
+        values = wanted[name].drop_null().unique()
+        if (pa.types.is_integer(values.type) or pa.types.is_string(values.type)) and 0 < len(
+            values
+        ) <= _MOST_LISTED:
+            terms.append(f"{identifier(name)} IN ({', '.join(map(literal, values.to_pylist()))})")
+    batches = table.batches(columns=list(columns), where=" AND ".join(terms) or None)
+    found = [it.filter(_find(pa.table(it), wanted, wanted.column_names) >= 0) for it in batches]
+    return pa.Table.from_batches(found, batches.schema)

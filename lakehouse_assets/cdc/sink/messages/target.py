@@ -1,0 +1,290 @@
+"""One table during a sync: its declaration, its offset, its definition, and what has happened to it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from typing import Any
+
+from lakehouse_assets.cdc.decode.columns import Column
+from lakehouse_assets.cdc.decode.events import Layout
+from lakehouse_assets.cdc.decode.renames import Rename
+from lakehouse_assets.cdc.results import Reporting, TableResult, moment
+from lakehouse_assets.cdc.shaping.rows import Shaping
+from lakehouse_assets.cdc.sink import reloads, tables
+from lakehouse_assets.cdc.sink.messages import renames as renaming
+from lakehouse_assets.cdc.sink.messages import retype
+from lakehouse_assets.cdc.sink.messages.offsets import FILES, HEAD, MARKS, Head, Offset, OffsetReader
+from lakehouse_assets.cdc.sink.messages.read_task import Wanted
+from lakehouse_assets.cdc.sources.ledger import Ledger, Mark, overlaid
+from lakehouse_assets.cdc.spec import Origin, Routes, TableSpec, declared_fields, qualified
+from storage_core import Catalog, Commit, Progress, Table
+from storage_core.engine import commit_write, definition, plan_write
+from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, Unsupported, suggest
+from storage_core.format.options import Options
+from storage_core.format.schema import TableSchema
+from storage_core.types.datatypes import Field
+
+
+@dataclass(eq=False)
+class Target(Reporting):
+    """A table that may not exist yet. `moved_marks` are changes to its marks that await the next commit."""
+
+    catalog: Catalog
+    database: str
+    name: str
+    spec: TableSpec
+    table: Table | None = None
+    offset: Offset = field(default_factory=Offset)
+    moved_marks: dict[str, Mark | None] = field(default_factory=dict)
+    ahead: Ledger | None = None  # where it stands, if its stored offset lags for want of rows
+    renames: tuple[Rename, ...] = ()  # of a table that does not exist yet
+    untyped: set[str] = field(default_factory=set)
+    excluded: set[str] = field(default_factory=set)  # as its head's
+    reloading: bool = False
+    branch: str | None = None  # in which it is being reloaded
+    former: Head = field(default_factory=Head)  # the one that the reload replaces
+    superseded: bool = False  # the reload has left out rows that a new snapshot does not have
+    result: TableResult = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.result = TableResult(table=f"{self.database}.{self.name}")
+
+    def load(self, offsets: OffsetReader) -> None:
+        """Find the table and its offset, afresh."""
+        self.table, self.offset, self.moved_marks = None, offsets.start(), {}
+        self.ahead, self.renames = None, ()
+        self.note(error=None)
+        try:
+            if self.catalog.has_table(self.result.table):
+                self.table = self.catalog.table(self.result.table, branch=self.branch)
+                self.offset = offsets.read(self.table)
+                self.excluded.update(self.offset.head.excluded)
+        except LakehouseError as error:
+            self.stop(error)
+
+    @property
+    def keeps_deleted(self) -> bool:
+        """Whether rows stay that the source removes."""
+        stored = definition(self.table).options.raw if self.table else {}
+        return Options({**stored, **self.spec.options}).ignore_delete
+
+    def marks(self, paths: list[str] | None = None) -> dict[str, Mark]:
+        """The marks of some files, or of all."""
+        if paths is None:
+            return overlaid(self.offset.marks(self.table), self.moved_marks)
+        known = self.offset.marks_of(self.table, paths)
+        return {path: self.moved_marks.get(path, known[path]) or Mark() for path in paths}
+
+    def wanted(self) -> Wanted:
+        """What is known of the source's columns. A table that the declaration contradicts is refused."""
+        layout, shaping = declared_layout(self.spec), Shaping(self.spec)
+        if self.table is None:
+            return Wanted(replace(layout, renames=self.renames))
+        columns = layout.columns
+        schema = definition(self.table)
+        tables.check(self.spec, schema)
+        for stored in (it for it in schema.fields if not shaping.computes(it.name)):
+            fixed = tables.is_key(schema, stored.name)
+            column = replace(_column(stored, "key" if fixed else "stored"), stored=True, key=fixed)
+            if declared := columns.get(stored.name.casefold()):
+                column = replace(column, type=declared.type, state="declared")
+            columns[stored.name.casefold()] = column
+        names = {name.casefold() for name in schema.by_name}
+        seen = (it.columns for name, it in self.spec.computed.items() if name.casefold() in names)
+        defaulted = frozenset(it.name.casefold() for it in schema.fields if it.default is not None)
+        layout = Layout(shaping.source_key(schema.primary_key), columns, renaming.stored(schema), defaulted)
+        return Wanted(layout, frozenset().union(*seen), tuple(schema.partition_by))
+
+    def check_origins(self, routes: Routes, origins: Sequence[Origin], *, truncating: bool) -> None:
+        """Refuse to mix source tables that only share a name, and to truncate several for one."""
+        origins = [origin for origin in origins if origin[2]]
+        routes.check_origins(self.name, origins)
+        names = sorted(qualified(origin) for origin in origins if origin[0] or origin[1])
+        if len(names) > 1 and truncating:
+            raise Unsupported(
+                f"one of {', '.join(names[:5])} was truncated, and this table merges them. Delete its "
+                "rows by hand, and remove the truncate message."
+            )
+
+    def rename(self, renames: Sequence[Rename]) -> bool:
+        """Follow the source's renames of columns, and say whether any was new."""
+        changed = False
+        for rename in renames:
+            schema = definition(self.table) if self.table else None
+            done = renaming.stored(schema) if schema else self.renames
+            fixed = (*schema.primary_key, *schema.partition_by, *schema.bucket_key) if schema else ()
+            if (entry := renaming.entry_for(rename, done, self.spec, fixed)) is None:
+                continue
+            names = {name.casefold(): name for name in schema.by_name} if schema else {}
+            old = names.get(entry.old.casefold())
+            if old and entry.new.casefold() in names:
+                self.warn(
+                    f"The source renamed {rename.old} to {rename.new}, but the table has both columns, so "
+                    "the earlier rows keep their values where they are."
+                )
+                continue
+            changed, self.renames = True, (*done, entry)
+            if self.table:
+                try:
+                    options = renaming.as_option(self.renames)
+                    self.table.alter(rename={old: entry.new} if old else {}, options=options)
+                except InvalidInput:
+                    self.check_renames(definition(self.table), done)
+                    raise
+            change = (
+                f"renamed {old} to {entry.new}" if old else f"takes the source's {entry.old} as {entry.new}"
+            )
+            self.changed(change)
+        return changed
+
+    def prepare(self, layout: Layout, known: Layout) -> Table:
+        """Create the table, or change it, for rows of these columns that were decoded as `known` says."""
+        name, spec = self.result.table, self.spec
+        if self.table is None and self.catalog.has_table(name):
+            raise CommitConflict("another sync has just created it. Run this one again.")
+        if self.table:
+            self.check_renames(definition(self.table), known.renames)
+            self.changed(*retype.as_text(self.table, spec))
+        elif known.renames:
+            spec = copy(spec)
+            vars(spec)["options"] = spec.options | renaming.as_option(known.renames)
+        fields = [Field(-1, column.name, column.type) for column in layout.columns.values()]
+        inputs = {column for it in spec.computed.values() for column in it.columns}
+        # What the table had needs no change, and must not come back if it has been renamed since.
+        had = {(it.name, it.type) for it in known.columns.values() if it.stored and it.state != "declared"}
+        shaped = [it for it in Shaping(spec).fields(fields, absent=inputs) if (it.name, it.type) not in had]
+        self.table, changes = tables.prepare(self.catalog, name, spec, shaped, layout.key, table=self.table)
+        self.changed(*changes)
+        return self.table
+
+    def check_renames(self, schema: TableSchema, expected: tuple[Rename, ...]) -> None:
+        """Refuse to go on with names that another sync has changed."""
+        if renaming.stored(schema) != expected:
+            raise CommitConflict("another sync has renamed its columns. Run this one again.")
+
+    def begin_reload(self, offsets: OffsetReader) -> None:
+        """Go on in a branch without rows or an offset, so that the source is read from its start."""
+        self.load(offsets)
+        self.reloading, self.former = True, self.offset.head
+        try:
+            if self.catalog.has_table(self.result.table):
+                self.branch, table = reloads.branch_off(self.catalog.table(self.result.table))
+                progress = [Progress(name, None, table.progress(name)) for name in (HEAD, FILES, MARKS)]
+                table.overwrite(table.schema.empty_table(), progress=progress)
+                retype.replace_columns(table, retype.outdated(table, self.spec))
+            self.load(offsets)
+        except LakehouseError as error:
+            self.stop(error)
+
+    def end_reload(self, offsets: OffsetReader, *, abandon: bool = False) -> None:
+        """Give readers the branch's rows if nothing has gone wrong. Otherwise the table stays as it was."""
+        branch, error, self.reloading = self.branch, self.result.error, False
+        if branch is None:
+            return
+        main, commit, self.branch = self.catalog.table(self.result.table), None, None
+        try:
+            if not (error or abandon):
+                if self.superseded and (tag := reloads.keep_rows(main)):
+                    self.warn(f"The rows from before the new snapshot are in the tag {tag}.")
+                commit = reloads.publish(main, branch)
+                reloads.drop_branches(main)
+        except LakehouseError as failure:
+            error = failure
+        if commit is None:
+            reloads.drop_branches(main, only=branch)
+            self.note(rows=0, schema_changes=(), lag=None)
+        self.load(offsets)
+        self.note(commit=commit)
+        if error:
+            self.stop(type(error)(f"{error} The reload was given up, and the table is as it was."))
+
+    def catch_up(self) -> None:
+        """Commit an offset that has moved past no rows of this table."""
+        if self.table is None or self.ahead is None or self.result.error:
+            return
+        try:
+            offset, progress = self.offset.advanced(
+                self.table, self.ahead, self.moved_marks, self.offset.head
+            )
+            self.committed(offset, commit_write(self.table, plan_write(self.table, progress=progress), []), 0)
+        except LakehouseError as error:
+            self.stop(error)
+
+    def store(self, head: Head) -> None:
+        """Commit a finding about the source's history."""
+        self.offset, self.ahead = replace(self.offset, head=head), self.ahead or self.offset.ledger
+        self.catch_up()
+
+    def committed(self, offset: Offset, commit: Commit, rows: int) -> None:
+        """Record a commit."""
+        self.offset, self.moved_marks, self.ahead = offset, {}, None
+        self.add_commit(commit)
+        self.note(rows=self.result.rows + rows)
+        if rows and (latest := moment(offset.head.time)):
+            self.note(lag=datetime.now(UTC) - latest)
+
+    def declare(self) -> None:
+        """Let a declaration that gives the types of its key take effect, even without messages."""
+        typed = {name.casefold() for name in self.spec.columns}
+        needed = {name.casefold() for name in (*self.spec.primary_key, *self.spec.partition_by)}
+        complete = (self.spec.primary_key or (self.spec.append_only and typed)) and needed <= typed
+        if not self.result.error and (self.table or complete):
+            try:
+                layout = self.wanted().layout
+                self.prepare(layout, layout)
+            except CommitConflict:
+                return  # the other sync has the same declaration
+            except LakehouseError as error:
+                self.stop(error)
+
+    def report(self, seen: Iterable[Origin], summary: Callable[[Ledger], str]) -> TableResult:
+        """What has happened since the last report."""
+        if self.table and self.untyped:
+            stored = {name.casefold() for name in definition(self.table).by_name}
+            if names := sorted(name for name in self.untyped if name.casefold() not in stored):
+                self.warn(
+                    f"Not created, being null so far: {', '.join(names)}. Declare a type to have one now."
+                )
+        if not self.table and not self.result.error:
+            tables = sorted({origin[2] for origin in seen} - {"", self.name})
+            hint = f" {suggest(self.name, tables)}" if tables else ""
+            self.warn(f"The source has no rows of this table yet.{hint}")
+        result = replace(
+            self.result,
+            exists=self.table is not None,
+            offset=summary(self.offset.ledger),
+            source_time=moment(self.offset.head.time),
+        )
+        self.result, self.untyped = TableResult(table=result.table, error=result.error), set()
+        return result
+
+
+def declared_layout(spec: TableSpec) -> Layout:
+    """What a declaration says of a table's columns."""
+    shaping = Shaping(spec)
+    columns = {
+        f.name.casefold(): _column(f, "declared")
+        for f in declared_fields(spec)
+        if not shaping.computes(f.name)
+    }
+    return Layout(shaping.source_key(spec.primary_key), columns)
+
+
+def starting_ledgers(targets: Sequence[Target], known: Iterable[Ledger], routes: Routes) -> list[Ledger]:
+    """Each target's ledger. One that has none skips what another table read without meeting its messages."""
+    if all(target.ahead or target.offset.stored for target in targets):
+        return [target.ahead or target.offset.ledger for target in targets]
+    furthest = sorted(set(known), key=lambda ledger: ledger.bytes_read, reverse=True)
+    met = [(ledger, routes.names(ledger.origins)) for ledger in furthest]
+    empty = Ledger()
+    return [
+        target.ahead or target.offset.ledger
+        if target.ahead or target.offset.stored
+        else next((ledger for ledger, names in met if target.name not in names), empty)
+        for target in targets
+    ]
+
+
+def _column(source: Field, state: Any) -> Column:
+    return Column(source.name, tables.bare(source.type), state, required=not source.type.nullable)

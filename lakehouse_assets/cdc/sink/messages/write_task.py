@@ -1,0 +1,206 @@
+"""The task that puts one table's events in order and writes them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakehouse_assets.cdc.changes import order
+from lakehouse_assets.cdc.decode.stamps import Stamps
+from lakehouse_assets.cdc.decode.tokens import BadRow, mask
+from lakehouse_assets.cdc.sink import toast
+from lakehouse_assets.cdc.sink.messages import duplicates, epochs, old_keys
+from lakehouse_assets.cdc.sink.messages.advance import Advance
+from lakehouse_assets.cdc.sink.messages.read_task import ReadTask
+from lakehouse_assets.cdc.sources.messages import Input
+from lakehouse_assets.cdc.spec import TableSpec
+from lakehouse_assets.scratch import Scratch, Spilled
+from storage_core import Table
+from storage_core.engine import Staged, WritePlan
+from storage_core.errors import InvalidInput, LakehouseError, NotFound
+from storage_core.files.store import FileInfo
+from storage_core.format.literals import default_of
+from storage_core.format.schema import DELETE, KIND_NAMES, ROW_KIND
+from storage_core.merge.key_order import find_keys
+
+_BATCH_ROWS = 65_536
+
+
+@dataclass(frozen=True)
+class WriteTask:
+    """One table's share of a batch. `files` are what its events' file numbers mean."""
+
+    table: Table
+    plan: WritePlan
+    spec: TableSpec
+    parts: Sequence[pa.Table | Spilled]
+    source: Input
+    files: Mapping[int, FileInfo]
+    advance: Advance
+    named_key: Sequence[str]  # the source's own, if its messages tell
+    replay: ReadTask | None  # of applied messages that may outdate the late ones, or be the same
+    scratch: Scratch | None
+
+    def __call__(self) -> Staged | LakehouseError:
+        """Run the task. An error is returned, so that the other tables' tasks go on."""
+        try:
+            events = self._joined([self.scratch.load(part) if self.scratch else part for part in self.parts])
+            events = self._ranked(order.interleaved(events, self._paths))
+            if self.plan.schema.primary_key and len(events):
+                events = self._in_order(events)
+            rows = events.select([name for name in events.column_names if not name.startswith(order.PREFIX)])
+            rows = rows.append_column(ROW_KIND, pa.array(KIND_NAMES).take(events[order.OP]))
+            return self.plan.run(rows.to_batches(_BATCH_ROWS), task=0, tasks=1)
+        except LakehouseError as error:
+            return error
+
+    def _joined(self, parts: list[pa.Table]) -> pa.Table:
+        """One table of events, with the stored types and without columns that have been dropped since."""
+        types = {field.name: field.type for field in self.plan.schema.arrow}
+        conformed = []
+        for part in parts:
+            columns = {name: part[name] for name in part.column_names if name.startswith(order.PREFIX)}
+            for name, kind in types.items():
+                try:
+                    known = name in part.column_names
+                    columns[name] = part[name].cast(kind) if known else pa.nulls(len(part), kind)
+                except (pa.ArrowInvalid, pa.ArrowNotImplementedError, ValueError) as error:
+                    raise InvalidInput(f"column {name!r}: {error}. Run the sync again.") from None
+            for field in self.plan.schema.fields:
+                if (unnamed := columns.pop(order.UNNAMED + field.name.casefold(), None)) is not None:
+                    values = columns[field.name]  # which a computed column has all the same
+                    columns[field.name] = pc.if_else(unnamed, pc.coalesce(values, default_of(field)), values)
+            conformed.append(pa.table(columns))
+        return pa.concat_tables(conformed, promote_options="default")
+
+    @property
+    def _paths(self) -> dict[int, str]:
+        return {number: it.path for number, it in self.files.items()}
+
+    @property
+    def _stored(self) -> Table | None:
+        return None if self.advance.overwrite else self.table
+
+    @property
+    def _identity(self) -> list[str]:
+        return old_keys.identity(self.spec, self.plan.schema, self.named_key)
+
+    def _ranked(self, events: pa.Table) -> pa.Table:
+        """The events that are to be written, with positions that can all be compared."""
+        history, positions = self.advance.head.epochs, np.zeros(len(events), np.int64)
+        if self.plan.schema.options.ignore_delete:
+            events, positions = (
+                events.filter(kept := events[order.OP].to_numpy() != order.TRUNCATE),
+                positions[kept],
+            )
+        if self.spec.order == "position":
+            if self.replay:
+                events = self._joined([*self._applied(events, self.replay), events])
+            stamps = Stamps.of(events)
+            places, void = epochs.placed(history, stamps), np.zeros(len(events), bool)
+            if floor := self.advance.floor:
+                truncates = events[order.OP].to_numpy() == order.TRUNCATE
+                void = places.before(floor) | (truncates & places.before((*floor[:2], floor[2] + 1)))
+                if self.advance.overwrite and floor[1:] == (0, 0):  # a snapshot also voids what has no place
+                    void[: (places.known & ~void).argmax()] = True
+            if self.spec.append_only:
+                contents, lanes = events[order.CONTENT].to_numpy(), order.lanes(events, self._paths)
+                void |= duplicates.repeated(stamps, places, contents, lanes)
+                if order.APPLIED in events.column_names:
+                    void |= mask(events[order.APPLIED])
+            elif order.PARTIAL in events.column_names:  # a repeat of the last delete finds its row gone
+                known = self.advance.known
+                again = epochs.late(known, places, stamps) & ~epochs.late(known, places)
+                again &= duplicates.identifiable(stamps) & (events[order.OP].to_numpy() == DELETE)
+                partial = pa.array(mask(events[order.PARTIAL]) & ~again)
+                events = events.set_column(events.column_names.index(order.PARTIAL), order.PARTIAL, partial)
+            if self.advance.doubt:
+                self._check_snapshot(events, places, *self.advance.doubt)
+            positions = epochs.ranks(history, places, stamps.scope)
+            if void.any():
+                events, positions = events.filter(~void), positions[~void]
+        at = events.column_names.index(order.STAMP[0])
+        return order.after_truncates(events.set_column(at, order.STAMP[0], pa.array(positions)))
+
+    def _applied(self, events: pa.Table, replay: ReadTask) -> Iterator[pa.Table]:
+        """The applied changes of the late events' keys. Applying those again puts the late ones in place.
+
+        After a late truncate, it is all that followed. Without a key, it is those at the same places.
+        """
+        assert self.advance.late
+        history, key = self.advance.head.epochs, self._identity or self.plan.schema.primary_key
+        own, low = Stamps.of(events), (*self.advance.late[0][:2], 0)
+        for block in replay.stream(*replay.wanted):
+            stamps = Stamps.of(block)
+            places = epochs.placed(history, stamps)
+            later = places.known & ~places.before(low) & (block[order.OP].to_numpy() != order.TRUNCATE)
+            applied = self._joined([block.filter(later)])
+            if self.advance.overwrite:
+                yield applied
+                continue
+            if not {*key} <= {*self.plan.schema.primary_key}:  # its keys pass from one source row to another
+                shared = np.ones(len(applied), bool)
+            elif key:
+                shared = find_keys([applied[it] for it in key], [events[it] for it in key]) >= 0
+            else:
+                shared = (np.isin(stamps.position, own.position) | np.isin(stamps.step, own.step))[later]
+            applied = applied.filter(shared)
+            yield applied.append_column(order.APPLIED, pa.repeat(True, len(applied)))
+
+    def _check_snapshot(self, events: pa.Table, places: epochs.Places, epoch: int, error: str) -> None:
+        """Refuse a new snapshot unless it replaces every row, and so leaves none that the source lost."""
+        key = list(self.plan.schema.primary_key)
+        new = events.select(key).filter(places.epoch >= epoch)
+        rows, numbers = order.by_key(earlier := events.filter(places.epoch < epoch), key)
+        live = (np.diff(numbers, append=-1) != 0) & (earlier[order.OP].to_numpy()[rows] < DELETE)
+        known = [new[name] for name in key], [earlier[name] for name in key]
+        if (find_keys(known[1], known[0])[rows[live]] < 0).any():
+            raise NotFound(error)
+        for stored in self._stored.batches(columns=key) if self._stored else ():
+            if (np.maximum(*(find_keys(stored.columns, it) for it in known)) < 0).any():
+                raise NotFound(error)
+
+    def _check_deletes(self, events: pa.Table) -> None:
+        """Refuse a delete that has only its key, if a column orders the rows: it would lose to any."""
+        for name in self.plan.schema.options.sequence_field:
+            blind = mask(events[name].is_null())
+            if order.PARTIAL in events.column_names:
+                blind = blind | (mask(events[order.PARTIAL]) & old_keys.is_filler(events[name]))
+            if (blind := blind & (events[order.OP].to_numpy() == DELETE)).any():
+                with self._placed(events):
+                    raise BadRow(
+                        int(blind.argmax()),
+                        f"a delete has no value for {name!r}, the table's sequence.field, and would be "
+                        "ignored. Drop the table, and ingest it again without that option",
+                    )
+
+    @contextmanager
+    def _placed(self, events: pa.Table) -> Iterator[None]:
+        try:
+            yield
+        except BadRow as bad:
+            file, offset = (events[name][bad.row].as_py() for name in (order.FILE, order.BYTE))
+            raise InvalidInput(f"{self.source.place(self.files[file], offset)}: {bad.reason}.") from None
+
+    def _in_order(self, events: pa.Table) -> pa.Table:
+        """Whole rows under whole keys, with each key's in the order in which they apply."""
+        schema, table, own = self.plan.schema, self._stored, self._identity
+        key, strict = schema.primary_key, self.spec.unavailable == "fail"
+        self._check_deletes(events)
+        with self._placed(events):
+            if own:
+                if toast.has_any(events):
+                    lookup = old_keys.finder(events, key, own, table) if table else None
+                    events = toast.fill(events, own, lookup, strict=strict)[0]
+                return old_keys.net(events, key, own, table)
+            whole = {*map(str.casefold, key)} <= {*map(str.casefold, self.named_key)}
+            if order.PARTIAL in events.column_names and not (whole or self.source.skips_lost):
+                old_keys.check(events, self.spec, schema, table)
+            if not toast.has_any(events):
+                return events if order.is_in_order(events) else events.take(order.by_key(events, key)[0])
+            lookup = (lambda keys, columns: table.lookup(keys, columns=columns)) if table else None
+            events, rows = toast.fill(events, key, lookup, strict=strict)
+            return events.take(rows)

@@ -1,0 +1,70 @@
+"""The options that every kind of database takes, and the way to its own package."""
+
+import hashlib
+import importlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lakehouse_assets.cdc.sink.job import Job
+from lakehouse_assets.cdc.sources.database import Database
+from lakehouse_assets.clients.address import Address
+from storage_core.errors import InvalidInput
+from storage_core.format import option_values
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "connections": option_values.at_least(1),
+    "chunk_rows": option_values.at_least(1),
+    "max_retained": option_values.size,
+    "wait": lambda text: option_values.duration(text).total_seconds(),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`address` has only the options that are left for the database."""
+
+    address: Address
+    connections: int = 4  # that read chunks at once
+    chunk_rows: int = 500_000
+    max_retained: int = 10 << 30  # bytes of log that a table which is not moving may hold
+    wait: float = 120.0  # seconds to keep trying a source that has gone away or is busy
+
+    @classmethod
+    def of(cls, address: Address) -> "Settings":
+        """Split an address's options."""
+        own, loosely = {}, {_loose(name): name for name in _PARSERS}
+        for name in address.options.keys() - _PARSERS.keys():
+            if meant := loosely.get(_loose(name)):
+                raise InvalidInput(f"{address}: there is no option {name!r}. Did you mean {meant!r}?")
+        if "max_retained" in address.options and address.kind != "postgresql":
+            raise InvalidInput(
+                f"{address}: this server keeps its log by its own settings, whatever a sync has read. "
+                "Leave out the option 'max_retained'."
+            )
+        for name in _PARSERS.keys() & address.options.keys():
+            given = address.options[name]
+            try:
+                own[name] = _PARSERS[name](str(given))
+            except ValueError as error:
+                raise InvalidInput(f"{address}: the option {name!r} takes {error}, not {given!r}.") from None
+        rest = {name: value for name, value in address.options.items() if name not in own}
+        return cls(replace(address, options=rest), **own)
+
+    def connect(self, reader: str) -> Database:
+        """The source, for a reader of this name."""
+        package = importlib.import_module(f"lakehouse_assets.cdc.sources.{self.address.kind}")
+        database: Database = package.connect(self.address, reader)
+        return database
+
+
+def _loose(name: str) -> str:
+    return re.sub(r"[^a-z]", "", name.lower()).removesuffix("s")
+
+
+def first_reader(job: Job) -> str:
+    """The name that a sync takes at the source. Its tables store it, so the warehouse can move."""
+    place = f"{job.catalog.warehouse}\0{job.database}\0{job.source.path}"
+    legible = re.sub(r"[^a-z0-9]", "_", job.database.lower())[:28]
+    return f"lakehouse_{legible}_{hashlib.blake2b(place.encode(), digest_size=5).hexdigest()}"
