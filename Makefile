@@ -5,6 +5,7 @@ PYTEST_ARGS ?= -n 2 --dist loadgroup
 
 UV_VERSION := 0.13.15
 PAIMON_VERSION := 2.0.0
+ICEBERG_VERSION := 1.12.0
 MYSQL8_VERSION := 8.4.2
 MYSQL9_VERSION := 9.6.0
 MONGODB_VERSION := 8.3.7
@@ -65,6 +66,7 @@ install: $(INSTALLED)
 tools: .tools/paimon-bundle-$(PAIMON_VERSION).jar .tools/minio/bin/minio
 tools: .tools/postgresql/bin/postgres
 tools: .tools/kafka/fetched .tools/pypaimon/installed
+tools: .tools/iceberg-readers/installed .tools/iceberg-spark/fetched
 tools: .tools/hadoop-aws/fetched .tools/compose/bin/docker-compose
 tools: .tools/mysql8/bin/mysqld .tools/mysql9/bin/mysqld .tools/mongodb/bin/mongod
 
@@ -100,6 +102,17 @@ $(INSTALLED): pyproject.toml requirements.lock | $(BIN)/uv
 .tools/pypaimon/installed: tests/support/pypaimon.lock | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .tools/pypaimon
 	$(BIN)/uv pip install --python .tools/pypaimon/bin/python --quiet --compile-bytecode --no-deps -r $<
+	@touch $@
+
+# DuckDB's extensions on PyPI pin an older DuckDB, and chdb is large.
+.tools/iceberg-readers/installed: tests/support/iceberg_readers.lock | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .tools/iceberg-readers
+	$(BIN)/uv pip install --python .tools/iceberg-readers/bin/python --quiet --no-deps -r $<
+	@touch $@
+
+.tools/iceberg-spark/fetched:
+	mvn --batch-mode --quiet dependency:copy -DoutputDirectory="$(CURDIR)/.tools/iceberg-spark" \
+		-Dartifact=org.apache.iceberg:iceberg-spark-runtime-4.1_2.13:$(ICEBERG_VERSION)
 	@touch $@
 
 .tools/kafka/fetched: tests/support/kafka.pom.xml

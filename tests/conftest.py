@@ -31,6 +31,7 @@ settings.load_profile("repeatable")
 pytest_plugins = [
     "tests.support.postgresql",
     "tests.support.kafka",
+    "tests.support.iceberg",
     "tests.support.java",
     "tests.support.minio",
     "tests.support.mysql",

@@ -21,7 +21,7 @@ from storage_core.types.values import Bounds
 ROW_GROUP_ROWS = 131_072
 BLOCK_BYTES = 8 << 20
 
-_COLLECTION_IDS = 536870911
+COLLECTION_IDS = 536870911
 _READING = {"page_checksum_verification": True, "buffer_size": 1 << 20, "pre_buffer": False}
 
 
@@ -197,12 +197,12 @@ def _tagged(name: str, kind: Type, field_id: int, owner: int, depth: int) -> pa.
     if kind.kind == "ROW":
         arrow = pa.struct([_tagged(f.name, f.type, f.id, f.id, 0) for f in kind.fields])
     elif kind.kind in ("ARRAY", "VECTOR"):
-        arrow = pa.list_(_tagged("element", kind.items[0], _COLLECTION_IDS + step, owner, depth + 1))
+        arrow = pa.list_(_tagged("element", kind.items[0], COLLECTION_IDS + step, owner, depth + 1))
     elif kind.nested:
         key, value = kind.entry
         arrow = pa.map_(
-            _tagged("key", key, _COLLECTION_IDS - step, owner, depth + 1).with_nullable(False),
-            _tagged("value", value, _COLLECTION_IDS + step, owner, depth + 1),
+            _tagged("key", key, COLLECTION_IDS - step, owner, depth + 1).with_nullable(False),
+            _tagged("value", value, COLLECTION_IDS + step, owner, depth + 1),
         )
     else:
         arrow = kind.arrow

@@ -289,6 +289,12 @@ class Options:
     watermark_zone = Option("sink.watermark-time-zone", v.zone, "UTC",
         "The time zone of `watermark` tag periods.")
 
+    # The Iceberg view
+    iceberg = Option("lakehouse.iceberg", v.boolean, "false",
+        "Every change also publishes the Iceberg view, for readers that have no catalog.")
+    iceberg_retention = Option("lakehouse.iceberg.time-retained", v.duration, "1 h",
+        "How long a version of the Iceberg view stays readable after the next one replaces it.")
+
     # For other engines' writers, which compact in the background. Ours finish before they return.
     lookup_wait = Option("lookup-wait", v.one_of("true"), "true", "A commit waits for its lookup compaction.")
     force_compact = Option("commit.force-compact", v.boolean, "false",

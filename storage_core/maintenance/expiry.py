@@ -22,6 +22,9 @@ from storage_core.history.consumers import (
 from storage_core.history.expiry_marker import announce_floor, floor_above
 from storage_core.history.history import History
 from storage_core.history.snapshots import descends
+from storage_core.iceberg.cleanup import clean_up
+from storage_core.iceberg.publish import move_on
+from storage_core.iceberg.versions import CONSUMER as ICEBERG_CONSUMER
 from storage_core.maintenance.references import Outlook, References, in_use
 
 _ATTEMPTS = 8
@@ -104,11 +107,15 @@ def _expire(
     floor = min(
         snapshots[0].id + oldest_to_keep(times, now, least=least, most=most, age=age), snapshots[-1].id
     )
-    held = partial(_held, layout, options, supposed.consumers)
+    if not dry_run:
+        move_on(history, floor)
+    view_files, view_holds = clean_up(history, dry_run=dry_run)
+    moved = {**supposed.consumers, **({ICEBERG_CONSUMER: view_holds} if view_holds else {})}
+    held = partial(_held, layout, options, moved)
     carried = carried_at(layout, snapshots[-1])
     floor = min(floor, carried.carrier or floor, held(drop=not dry_run) or floor)
     if floor <= snapshots[0].id:
-        return Cleanup(snapshot=snapshots[-1])
+        return Cleanup(snapshot=snapshots[-1], files=view_files)
     expired = [snapshot for snapshot in snapshots if snapshot.id < floor]
     theirs = _files_of(history, expired)
     if not dry_run:
@@ -129,7 +136,8 @@ def _expire(
             if snapshot_id < floor:
                 layout.store.delete(layout.path("snapshot", snapshot_id))
         layout.store.delete_all(files)
-    return Cleanup(snapshot=snapshots[-1], snapshots=[snapshot.id for snapshot in expired], files=files)
+    ids = [snapshot.id for snapshot in expired]
+    return Cleanup(snapshot=snapshots[-1], snapshots=ids, files=sorted([*files, *view_files]))
 
 
 def _files_of(history: History, snapshots: Sequence[Snapshot]) -> dict[str, str]:

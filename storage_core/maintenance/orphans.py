@@ -12,6 +12,8 @@ from storage_core.format.snapshot import to_millis
 from storage_core.history.branches import branch_names, is_whole
 from storage_core.history.commit import Change, commit
 from storage_core.history.history import History
+from storage_core.iceberg.cleanup import clean_up
+from storage_core.iceberg.publish import move_on
 from storage_core.maintenance.expiry import Cleanup, check_age
 from storage_core.maintenance.references import Outlook, in_use
 from storage_core.tasks import on_threads
@@ -40,6 +42,9 @@ def remove_orphan_files(
         if file.modified_ms <= cutoff and table_file.fullmatch(file.path[len(layout.root) + 1 :])
     ]
 
+    if not dry_run:  # the view may still show a tag whose files are about to go
+        move_on(history, 0)
+
     def unreferenced(paths: list[str]) -> list[str]:
         needed = in_use(layout, outlook) if paths else {}
         return sorted(path for path in paths if path.rpartition("/")[2] not in needed)
@@ -52,7 +57,8 @@ def remove_orphan_files(
         _on_each_branch(layout, partial(_announce, cutoff))
         orphans = unreferenced(orphans)
         layout.store.delete_all(orphans)
-    return Cleanup(snapshot=history.snapshots.latest(), files=orphans)
+    orphans += clean_up(history, older_than, dry_run=dry_run).files
+    return Cleanup(snapshot=history.snapshots.latest(), files=sorted(orphans))
 
 
 def _announce(cutoff_ms: int, branch: History) -> None:

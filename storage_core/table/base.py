@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from storage_core.errors import about
 from storage_core.history.history import History
+from storage_core.iceberg.publish import keep_current
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -21,6 +22,20 @@ def named(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P],
     def call(self: S, /, *args: P.args, **kwargs: P.kwargs) -> R:
         with about(self.name):
             return method(self, *args, **kwargs)
+
+    return call
+
+
+def changing(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
+    """The same for a method after which the Iceberg view may have to be published."""
+
+    @wraps(method)
+    def call(self: S, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with about(self.name):
+            result = method(self, *args, **kwargs)
+        if not kwargs.get("dry_run"):
+            keep_current(self._history)
+        return result
 
     return call
 

@@ -9,6 +9,7 @@ from storage_core.datafiles.variant_files import wishes
 from storage_core.history.commit import Commit, summed
 from storage_core.history.snapshots import LostSnapshot
 from storage_core.history.view import View
+from storage_core.iceberg.publish import publish_version
 from storage_core.lsm.bucket import Bucket
 from storage_core.maintenance import (
     deletion,
@@ -20,7 +21,7 @@ from storage_core.maintenance import (
     verification,
 )
 from storage_core.read.scan import buckets_where, partition_filter
-from storage_core.table.base import named
+from storage_core.table.base import changing, named
 from storage_core.table.buffering import Buffering
 from storage_core.table.reading import Reading
 from storage_core.table.showing import Showing
@@ -38,7 +39,7 @@ class Table(Reading, Writing, Buffering, Versions, Showing):
     over other machines; by default it runs on this process's threads.
     """
 
-    @named
+    @changing
     def compact(
         self,
         *,
@@ -66,7 +67,7 @@ class Table(Reading, Writing, Buffering, Versions, Showing):
             return summed(done, self.reshred(where=where, runner=runner))
         return done
 
-    @named
+    @changing
     def reshred(
         self, *, where: str | None = None, runner: Runner | None = None, dry_run: bool = False
     ) -> Commit:
@@ -76,7 +77,7 @@ class Table(Reading, Writing, Buffering, Versions, Showing):
             return compaction.dry_run(view, plan_reshredding(view, _buckets(where, view)))
         return compaction.reshred(self._history, partial(_buckets, where), runner or on_threads)
 
-    @named
+    @changing
     def rescale(self, buckets: int, *, where: str | None = None, runner: Runner | None = None) -> Commit:
         """Give the table, or the partitions that `where` chooses, another number of fixed buckets."""
         return rescale(self._history, buckets, where, runner or on_threads)
@@ -99,19 +100,19 @@ class Table(Reading, Writing, Buffering, Versions, Showing):
         """Delete files that nothing refers to and that are older than `older_than`, by default 3 days."""
         return orphans.remove_orphan_files(self._history, older_than, dry_run=dry_run)
 
-    @named
+    @changing
     def maintain_tags(self, *, dry_run: bool = False) -> tag_policy.TagChanges:
         """Create the automatic tag that is due by the `tag.*` options, and delete tags that have run out."""
         return tag_policy.maintain_tags(
             self._history, self._history.current().schema.options, dry_run=dry_run
         )
 
-    @named
+    @changing
     def expire_partitions(self, *, dry_run: bool = False) -> Commit:
         """Drop the partitions that are older than the option `partition.expiration-time`, if it is set."""
         return partitions.expire_partitions(self._history, dry_run=dry_run)
 
-    @named
+    @changing
     def expire_rows(self, *, runner: Runner | None = None, dry_run: bool = False) -> Commit:
         """Delete the rows that are older than the option `record-level.expire-time`, if it is set."""
         return deletion.expire_rows(self._history, runner or on_threads, dry_run=dry_run)
@@ -126,6 +127,13 @@ class Table(Reading, Writing, Buffering, Versions, Showing):
         except LostSnapshot as lost:
             return verification.Verification(snapshot=lost.kept, problems=[str(lost)])
         return verification.verify(view, runner or on_threads)
+
+    @named
+    def to_iceberg(
+        self, snapshot: int | None = None, tag: str | None = None, *, runner: Runner | None = None
+    ) -> str:
+        """Publish a version, by default the latest, as an Iceberg table. Returns the path of its metadata."""
+        return publish_version(self._history, snapshot, tag, runner or on_threads).path
 
     @named
     def mark_done(self, where: str) -> list[str]:

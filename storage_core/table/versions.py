@@ -14,7 +14,7 @@ from storage_core.history.carried import carried_at, data_version
 from storage_core.history.commit import Commit
 from storage_core.history.restore import give_up_lost, restore
 from storage_core.history.view import View
-from storage_core.table.base import TableBase, named
+from storage_core.table.base import TableBase, changing, named
 from storage_core.tasks import on_threads
 from storage_core.write.committer import settle
 from storage_core.write.widen import rewritten
@@ -58,7 +58,7 @@ class Versions(TableBase):
         with view.guarded():
             return carried_at(view.layout, view.snapshot).progress(name)
 
-    @named
+    @changing
     def rollback(self, to: int | str) -> Commit:
         """Commit the rows and progress of an earlier snapshot or a tag. The schema stays as it is.
 
@@ -71,7 +71,7 @@ class Versions(TableBase):
         """Every tag, oldest snapshot first."""
         return self._history.tags()
 
-    @named
+    @changing
     def create_tag(
         self, name: str, *, snapshot: int | None = None, retention: timedelta | None = None
     ) -> Tag:
@@ -82,7 +82,7 @@ class Versions(TableBase):
         found = self._history.at(snapshot=snapshot).snapshot
         return tags.create_tag(self._history, name, found, retention or options.tag_retention, manual=True)
 
-    @named
+    @changing
     def delete_tag(self, name: str) -> Tag:
         """Remove a tag. `remove_orphan_files` reclaims the files that only it kept."""
         return tags.delete_tag(self._history, name)
@@ -99,7 +99,7 @@ class Versions(TableBase):
             branches.create_branch(self._history, name, self._history.at(snapshot=snapshot, tag=tag))
         )
 
-    @named
+    @changing
     def fast_forward(self, branch: str, *, force: bool = False) -> Commit:
         """Commit a branch's rows, progress and schema. If main has changed too, only `force` drops that."""
         return self._settled(partial(branches.fast_forward, self._history, branch, rewritten, force=force))

@@ -13,8 +13,9 @@ from storage_core.history.carried import Progress
 from storage_core.history.commit import Commit
 from storage_core.history.evolve import evolve
 from storage_core.history.history import History
+from storage_core.iceberg.publish import keep_current
 from storage_core.maintenance.tag_policy import maintain_tags
-from storage_core.table.base import TableBase, named
+from storage_core.table.base import TableBase, changing, named
 from storage_core.tasks import on_threads
 from storage_core.write.blob_streams import run_with_streams
 from storage_core.write.committer import commit_write
@@ -81,7 +82,7 @@ class Writing(TableBase):
         )
         return self._run(plan, data, blobs)
 
-    @named
+    @changing
     def alter(
         self,
         *,
@@ -101,7 +102,7 @@ class Writing(TableBase):
         change = Alteration(drop, rename or {}, widen or {}, add or {}, order, options or {}, comment)
         return alter(self._history, change).arrow
 
-    @named
+    @changing
     def evolve(self, schema: pa.Schema) -> list[str]:
         """Add and widen columns until data of this schema fits. Returns a line for each change."""
         if not isinstance(schema, pa.Schema):
@@ -118,7 +119,7 @@ class Writing(TableBase):
 
 
 def tagged(history: History, plan: WritePlan, result: Commit) -> Commit:
-    """Make the automatic tag that is due after a write. The rows are in, so a failure is only logged."""
+    """Make the tag and the Iceberg view that a write owes. The rows are in, so a failure is only logged."""
     options = plan.schema.options
     if result.committed and not options.write_only and options.tag_creation != "none":
         try:
@@ -127,4 +128,5 @@ def tagged(history: History, plan: WritePlan, result: Commit) -> Commit:
             log.warning(
                 "%s: the write is committed, but its tag was not made: %s", history.layout.name, error
             )
+    keep_current(history)
     return result

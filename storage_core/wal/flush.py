@@ -13,6 +13,7 @@ from storage_core.history.carried import Progress, carried_at
 from storage_core.history.commit import Commit, summed
 from storage_core.history.history import History
 from storage_core.history.view import View
+from storage_core.iceberg.publish import keep_current
 from storage_core.read.key_groups import by_partition
 from storage_core.tasks import on_threads
 from storage_core.wal.frames import Batch
@@ -87,6 +88,7 @@ class Flusher:
                     result = commit_write(self._history, again, [staged], on_threads)
                     total, text, rest = summed(total, self._finish(again, result)), step.value, rest[count:]
                 else:
+                    keep_current(self._history)
                     return total
             except CommitConflict as error:
                 conflicts += 1
