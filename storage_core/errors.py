@@ -10,7 +10,7 @@ class LakehouseError(Exception):
 
 
 class InvalidInput(LakehouseError):
-    """The data or an argument is wrong. Nothing was committed; mend it and call again."""
+    """The data or an argument is wrong. Nothing was committed; correct it and call again."""
 
 
 class NotFound(LakehouseError):
@@ -34,7 +34,7 @@ class CommitConflict(LakehouseError):
 
 
 class CommitUnknown(LakehouseError):
-    """The commit may have landed. Look at the table, or retry with the same `commit_id`."""
+    """The commit may have succeeded. Look at the table, or retry with the same `commit_id`."""
 
 
 class Fenced(LakehouseError):

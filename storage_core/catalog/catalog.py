@@ -10,7 +10,8 @@ import pyarrow as pa
 from storage_core.catalog.folder import Folder, new_schema
 from storage_core.catalog.names import check_database, is_server, split_name
 from storage_core.errors import AlreadyExists, InvalidInput, about
-from storage_core.files.store import Store, open_store
+from storage_core.files.locations import open_store
+from storage_core.files.store import Store
 from storage_core.history.branches import open_branch
 from storage_core.read.follow import Cursor, Update, follow
 from storage_core.table.table import Table

@@ -100,7 +100,7 @@ def _rewrite(
         except SnapshotExpired:
             total = replace(total, snapshot=history.snapshots.relist())
         else:
-            done, refused = land(history, view, results, Origin(view.id, origin_ms))
+            done, refused = commit_results(history, view, results, Origin(view.id, origin_ms))
             total, lost = summed(total, done), {result.bucket.place for result in refused}
         attempt += 1
         timed_out = ambient.now_ms() - started > to_millis(options.commit_timeout)
@@ -123,7 +123,7 @@ def pay_changelog(history: History, choose: Callable[[View], Iterable[Bucket]], 
         compact(history, choose, full=producer != "lookup", runner=runner)
 
 
-def land(
+def commit_results(
     history: History,
     planned_on: View,
     results: Sequence[Rewritten],
@@ -173,8 +173,8 @@ def land(
         for result in results:
             result.discard(planned_on.files)
         raise
-    landed = set(map(id, accepted))
-    refused = [result for result in results if id(result) not in landed]
+    committed_ids = set(map(id, accepted))
+    refused = [result for result in results if id(result) not in committed_ids]
     for result in refused:
         result.discard(planned_on.files)
     return done, refused

@@ -6,7 +6,7 @@ from functools import partial
 
 from storage_core.compact.task import Rewritten, beside_blobs, vectors_after
 from storage_core.datafiles.data_files import DataFiles
-from storage_core.datafiles.variant_files import is_as_wished, wishes
+from storage_core.datafiles.variant_files import is_shredded_as, wishes
 from storage_core.errors import about
 from storage_core.format.entries import DataFile, numbered
 from storage_core.format.schema import KIND, SEQUENCE
@@ -50,7 +50,7 @@ def plan_reshredding(view: View, buckets: Iterable[Bucket]) -> list[Reshred]:
         written = view.schemas.get(file.schema_id)
         if not any(field.id in wanted for field in written.fields):
             return False
-        return not is_as_wished(view.files.leaves(bucket.place, file), written, wanted)
+        return not is_shredded_as(view.files.leaves(bucket.place, file), written, wanted)
 
     tasks = []
     for bucket in buckets:

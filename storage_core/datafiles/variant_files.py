@@ -23,7 +23,7 @@ from storage_core.variant_codec.buffers import pieces
 from storage_core.variant_codec.shapes import Sampling, Steps, sampled, with_paths
 from storage_core.variant_codec.shredder import TYPED, shredded, stored_type
 
-# A footer's list of the wishes that its writer had. One that could not be met is then not tried for ever.
+# A footer's list of what its writer tried to shred, so that what cannot be shredded is not tried for ever.
 _TRIED = "lakehouse.shredding.v1"
 
 
@@ -56,24 +56,24 @@ def wishes(layout: Layout, schema: TableSchema) -> dict[int, Wish]:
         )
         for field in columns
     }
-    return {column: wish for column, wish in found.items() if wish != Wish(VARIANT, None, frozenset())}
+    return {column: spec for column, spec in found.items() if spec != Wish(VARIANT, None, frozenset())}
 
 
-def is_as_wished(leaves: Leaves, written: TableSchema, wanted: Mapping[int, Wish]) -> bool:
+def is_shredded_as(leaves: Leaves, written: TableSchema, wanted: Mapping[int, Wish]) -> bool:
     """Whether rewriting a file of this schema would shred nothing more."""
     tried = (leaves.metadata.metadata or {}).get(_TRIED.encode(), b"").decode(errors="replace").split()
     for field in written.fields:
-        if (wish := wanted.get(field.id)) is None:
+        if (spec := wanted.get(field.id)) is None:
             continue
         whole = Path(field.name, (), VARIANT, (), VARIANT)
-        if wish.sampling and _mark(field.id, ()) not in tried and TYPED not in leaves.source(whole).children:
+        if spec.sampling and _mark(field.id, ()) not in tried and TYPED not in leaves.source(whole).children:
             return False
         if any(
             _mark(field.id, s) not in tried and not leaves.reach(replace(whole, steps=s))[1]
-            for s in wish.paths
+            for s in spec.paths
         ):
             return False
-        for steps, kind in _ends(wish.shape, ()):
+        for steps, kind in _ends(spec.shape, ()):
             node, arrived = leaves.reach(replace(whole, steps=steps))
             typed = node.children.get(TYPED)
             if not arrived or (kind != VARIANT and (typed is None or typed.type != kind.arrow)):
@@ -125,12 +125,12 @@ class VariantWriter:
     def _open(self, rows: pa.Table) -> parquet.Writer:
         marks = []
         for field in self._fields:
-            if wish := self._wanted.get(field.id):
+            if spec := self._wanted.get(field.id):
                 values = rows[field.name].drop_null()
-                count = min(len(values), self._options.shredding_sample) if wish.sampling or wish.paths else 0
+                count = min(len(values), self._options.shredding_sample) if spec.sampling or spec.paths else 0
                 sample = values.take(np.linspace(0, len(values) - 1, count).astype(np.int64))
-                self._shapes[field.id] = wish.shape_for(contiguous(sample))
-                marks += [_mark(field.id, steps) for steps in (*wish.paths, *([()] if wish.sampling else []))]
+                self._shapes[field.id] = spec.shape_for(contiguous(sample))
+                marks += [_mark(field.id, steps) for steps in (*spec.paths, *([()] if spec.sampling else []))]
         stored = [replace(f, type=_stored(f.type, self._shapes.get(f.id, VARIANT))) for f in self._fields]
         writer = parquet.open_writer(self._sink, stored, self._options, self._sorted_by)
         if marks:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from storage_core.errors import InvalidInput
 from storage_core.files.disk_cache import DiskCache
-from storage_core.files.lookup_folder import Shelves
+from storage_core.files.lookup_folder import LookupFolder
 from storage_core.files.store import is_url
 
 T = TypeVar("T")
@@ -124,15 +124,15 @@ METADATA.lock_for_fork()
 BLOCKS.memory.lock_for_fork()
 
 # Copies of buckets for lookups: on the local disk, and those of them that this process has mapped.
-_SHELVES = Shelves(10 << 30)
-MAPPED = BoundedCache(_SHELVES.capacity)
+_LOOKUP_FOLDER = LookupFolder(10 << 30)
+MAPPED = BoundedCache(_LOOKUP_FOLDER.capacity)
 MAPPED.lock_for_fork()
 
 
-def lookup_shelves() -> Shelves:
+def lookup_folder() -> LookupFolder:
     """The folder of the lookup cache."""
     _follow_environment()
-    return _SHELVES
+    return _LOOKUP_FOLDER
 
 
 def forget_table(root: str, branch_home: str | None = None) -> None:
@@ -143,7 +143,7 @@ def forget_table(root: str, branch_home: str | None = None) -> None:
     if disk := BLOCKS.disk:
         disk.clear(root)
     MAPPED.forget_below(branch_home or root)
-    _SHELVES.discard(lambda owner: owner.startswith(f"{branch_home or root}/"))
+    _LOOKUP_FOLDER.discard(lambda owner: owner.startswith(f"{branch_home or root}/"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,11 +183,11 @@ class Caches:
     def stats(self) -> dict[str, CacheStats]:
         """Each cache by name."""
         _follow_environment()
-        tiers: dict[str, BoundedCache | DiskCache | Shelves] = {
+        tiers: dict[str, BoundedCache | DiskCache | LookupFolder] = {
             "metadata": METADATA,
             "memory": BLOCKS.memory,
             "disk": BLOCKS.disk or BoundedCache(0),
-            "lookup": _SHELVES,
+            "lookup": _LOOKUP_FOLDER,
         }
         return {
             name: CacheStats(capacity=tier.capacity, size=tier.size, hits=tier.hits, misses=tier.misses)
@@ -200,7 +200,7 @@ class Caches:
         METADATA.clear()
         BLOCKS.memory.clear()
         MAPPED.clear()
-        _SHELVES.trim(0)
+        _LOOKUP_FOLDER.trim(0)
         if disk := BLOCKS.disk:
             disk.clear()
 
@@ -222,10 +222,10 @@ def _lookup_parent(folder: str | os.PathLike[str] | None) -> Path | None:
 
 def _configure_lookups(size_mb: int | None, parent: Path | None) -> None:
     if parent is not None:
-        _SHELVES.parent = parent
+        _LOOKUP_FOLDER.parent = parent
         MAPPED.clear()
     if size_mb is not None:
-        _SHELVES.capacity = size_mb << 20
+        _LOOKUP_FOLDER.capacity = size_mb << 20
         MAPPED.resize(size_mb << 20)
 
 

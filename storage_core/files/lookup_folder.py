@@ -1,4 +1,4 @@
-"""The local folder of the lookup cache, which one user's processes share. Each bucket has a shelf in it."""
+"""The local folder of the lookup cache, which one user's processes share. Each bucket has a sub-folder."""
 
 import errno
 import fcntl
@@ -15,13 +15,13 @@ from storage_core import ambient
 from storage_core.files.locks import locked
 
 # Only folders named so are ever counted or deleted.
-_SHELF = re.compile(r"[0-9a-f]{40}")
-_LOCK = "lock"  # its text is the shelf's owner
+_SUBFOLDER = re.compile(r"[0-9a-f]{40}")
+_LOCK = "lock"  # its text is the sub-folder's owner
 _UNUSED_MS = 7 * 24 * 3600 * 1000
 _PAGE_BYTES = 4096
 
 
-class Shelves:
+class LookupFolder:
     """Sub-folders that are dropped whole, the least recently used first. Reading them takes no lock.
 
     Files appear by rename and are never changed, so a mapping stays sound after its file is deleted.
@@ -34,18 +34,18 @@ class Shelves:
 
     @property
     def folder(self) -> Path:
-        """Where the shelves are."""
+        """Where the sub-folders are."""
         return (self.parent or Path(tempfile.gettempdir())) / f"lakehouse-lookups-{os.getuid()}"
 
     @property
     def size(self) -> int:
-        """The bytes on all shelves, whoever put them there."""
-        return sum(size for _, size, _ in self._shelves())
+        """The bytes in all sub-folders, whoever put them there."""
+        return sum(size for _, size, _ in self._subfolders())
 
-    def names(self, shelf: str) -> list[str]:
-        """The files on a shelf."""
+    def names(self, subfolder: str) -> list[str]:
+        """The files in a sub-folder."""
         try:
-            return [path.name for path in (self._own_folder() / shelf).iterdir() if path.name != _LOCK]
+            return [path.name for path in (self._own_folder() / subfolder).iterdir() if path.name != _LOCK]
         except FileNotFoundError:
             return []
 
@@ -54,13 +54,13 @@ class Shelves:
         return min(self.capacity, shutil.disk_usage(self.folder).free // 2)
 
     @contextmanager
-    def holding(self, shelf: str, owner: str, *, seconds: float) -> Iterator[Path | None]:
-        """A shelf that nobody else is changing, or None if somebody still is after so long.
+    def holding(self, subfolder: str, owner: str, *, seconds: float) -> Iterator[Path | None]:
+        """A sub-folder that nobody else is changing, or None if somebody still is after so long.
 
         `owner` says whose rows it holds, for `discard`.
         """
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path = self._own_folder() / shelf
+        path = self._own_folder() / subfolder
         path.mkdir(exist_ok=True)
         with _lock(path, seconds) as held:
             if held and not (path / _LOCK).stat().st_size:
@@ -68,8 +68,8 @@ class Shelves:
             yield path if held else None
 
     def discard(self, is_gone: Callable[[str], bool]) -> None:
-        """Drop the shelves whose owner has gone, and those that name none and are not being filled."""
-        for _, _, path in self._shelves():
+        """Drop the sub-folders whose owner has gone, and those that name none and are not being filled."""
+        for _, _, path in self._subfolders():
             with suppress(OSError):
                 if owner := os.fsdecode((path / _LOCK).read_bytes()):
                     if is_gone(owner):
@@ -87,11 +87,11 @@ class Shelves:
             self.trim(self.capacity)
 
     def trim(self, limit: int) -> None:
-        """Drop shelves until the rest fit, and those unused for a week. One that is being changed stays."""
+        """Drop sub-folders until the rest fit, and those unused for a week. One being changed stays."""
         self._uncounted = 0
-        shelves = sorted(self._shelves())
-        total, oldest = sum(size for _, size, _ in shelves), ambient.now_ms() - _UNUSED_MS
-        for used_ms, size, path in shelves:
+        subfolders = sorted(self._subfolders())
+        total, oldest = sum(size for _, size, _ in subfolders), ambient.now_ms() - _UNUSED_MS
+        for used_ms, size, path in subfolders:
             if total <= limit and used_ms >= oldest:
                 break
             with suppress(OSError), _lock(path, 0) as held:
@@ -107,11 +107,11 @@ class Shelves:
             raise PermissionError(errno.EACCES, "it is not a folder that only this user can open")
         return folder
 
-    def _shelves(self) -> list[tuple[int, int, Path]]:
+    def _subfolders(self) -> list[tuple[int, int, Path]]:
         found = []
         with suppress(OSError):
             for path in self._own_folder().iterdir():
-                if _SHELF.fullmatch(path.name):
+                if _SUBFOLDER.fullmatch(path.name):
                     with suppress(OSError):
                         stats = [path.stat(), *_file_stats(path)]
                         size = sum(-(-one.st_size // _PAGE_BYTES) * _PAGE_BYTES for one in stats)
@@ -119,16 +119,16 @@ class Shelves:
         return found
 
 
-def _file_stats(shelf: Path) -> Iterator[os.stat_result]:
-    for path in shelf.iterdir():
+def _file_stats(subfolder: Path) -> Iterator[os.stat_result]:
+    for path in subfolder.iterdir():
         with suppress(FileNotFoundError):
             yield path.stat()
 
 
 @contextmanager
-def _lock(shelf: Path, seconds: float) -> Iterator[bool]:
+def _lock(subfolder: Path, seconds: float) -> Iterator[bool]:
     with ExitStack() as stack:
-        descriptor = os.open(shelf / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+        descriptor = os.open(subfolder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
         stack.callback(os.close, descriptor)
         stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # closing would leave it to a forked child
         yield locked(descriptor, seconds=seconds)

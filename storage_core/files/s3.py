@@ -95,7 +95,7 @@ class S3Store(Store):
         upload = Upload(self._client, path)
         try:
             yield pa.PythonFile(upload, mode="w")
-            if (whole := upload.finish(landed=partial(self.exists, path))) is not None:
+            if (whole := upload.finish(exists=partial(self.exists, path))) is not None:
                 keep_written(path, whole)
         except BaseException:
             upload.abort()

@@ -50,7 +50,7 @@ class Upload:
         """Closing publishes nothing, as it also happens after an error."""
         self.closed = True
 
-    def finish(self, landed: Callable[[], bool]) -> bytes | None:
+    def finish(self, exists: Callable[[], bool]) -> bytes | None:
         """Publish the file. Returns its bytes if they were few enough for one request."""
         if self._failure is not None:
             raise self._failure
@@ -68,7 +68,7 @@ class Upload:
                 MultipartUpload={"Parts": self._parts},
             )
         except Refused as refusal:
-            if refusal.code != "NoSuchUpload" or not landed():  # a lost reply makes the request repeat
+            if refusal.code != "NoSuchUpload" or not exists():  # a lost reply makes the request repeat
                 raise
         return None
 

@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
-from urllib.parse import unquote
 
 import pyarrow as pa
 
-from storage_core.errors import InvalidInput, Unsupported
+from storage_core.errors import Unsupported
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -131,23 +130,7 @@ def is_url(text: str) -> bool:
 
 
 def open_store(location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Store:
-    """The store behind a path or an fsspec URL. Its `root` is the location, made absolute."""
-    from storage_core.files.local import LocalStore
+    """See `storage_core.files.locations`."""
+    from storage_core.files import locations
 
-    text = os.fspath(location)
-    if not text.strip():
-        raise InvalidInput("The location is empty. Give a folder or a URL such as s3://bucket/prefix.")
-    if text.startswith("file:"):
-        text = unquote(re.sub(r"^file:(//(localhost)?(?=/))?", "", text))
-        if text.startswith("//"):
-            raise InvalidInput("The file:// URL names a host. Write file:///folder, with three slashes.")
-    elif is_url(text):
-        from storage_core.files.remote import open_remote
-
-        return open_remote(text, storage_options or {})
-    if storage_options:
-        raise InvalidInput(
-            f"{text} is a local folder, which takes no storage_options (got {', '.join(storage_options)}). "
-            "Remove them, or give a URL."
-        )
-    return LocalStore(text)
+    return locations.open_store(location, storage_options)

@@ -35,7 +35,7 @@ class Committer(Protocol):
     def commit(self, layout: "Layout", first: TableSchema, base: Snapshot | None, snapshot: Snapshot) -> bool:
         """Whether the snapshot follows `base` in the table that began with the schema `first`.
 
-        It may be asked again. After `Unavailable`, unless that is `Declined`, the snapshot may yet land.
+        It may be asked again. After `Unavailable`, unless that is `Declined`, the snapshot may yet appear.
         """
 
 

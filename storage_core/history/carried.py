@@ -33,7 +33,7 @@ CommitId = tuple[str, int]
 class Progress:
     """A named position, such as a source's offset, to commit with the rows.
 
-    The commit lands only while the stored value is still `previous` (None: there is none yet).
+    The commit succeeds only while the stored value is still `previous` (None: there is none yet).
     A `value` of None removes the name.
     """
 
@@ -91,7 +91,7 @@ class Carried:
         return self._side_text(value["file"]) if isinstance(value, dict) else value
 
     def has_committed(self, commit_id: CommitId | None) -> bool:
-        """Whether this commit, or a later one of its writer, has landed."""
+        """Whether this commit, or a later one of its writer, is in the table."""
         return commit_id is not None and self._map(_COMMITS).get(commit_id[0], -1) >= commit_id[1]
 
     def check(self, steps: Sequence[Progress]) -> None:

@@ -18,10 +18,10 @@ from storage_core.format.snapshot import BATCH_IDENTIFIER, ListFile, Snapshot, d
 from storage_core.history.carried import Carried, CommitId, Progress, carried_at, data_version
 from storage_core.history.clock import stamp
 from storage_core.history.consumers import PROGRESS_CONSUMER, read_consumer, write_consumer
-from storage_core.history.expiry_marker import floor_above
+from storage_core.history.expiry_marker import marker_above
 from storage_core.history.history import History
 from storage_core.history.key_types import retyped
-from storage_core.history.lease import Turn
+from storage_core.history.lease import CommitLease
 from storage_core.history.manifest_writer import ManifestWriter
 from storage_core.history.manifests import items_of, load_index_blocks, load_manifests
 from storage_core.history.publish import publish
@@ -31,7 +31,7 @@ from storage_core.types.values import Row
 
 # How far a writer's clock may run ahead of the clock that dates its files.
 _CLOCK_SKEW_MS = 12 * 3_600_000
-# A commit takes a turn once it has lost twice and been trying for this long.
+# A commit takes the lease once it has lost twice and been trying for this long.
 _PATIENCE_MS = 1000
 
 
@@ -126,13 +126,13 @@ def commit(
     Unless this returns a committed result or raises `CommitUnknown`, no snapshot names the change's files.
     An interrupt such as KeyboardInterrupt leaves that open too.
     """
-    started, lost, turn = ambient.now_ms(), 0, Turn(history.layout)
+    started, lost, lease = ambient.now_ms(), 0, CommitLease(history.layout)
     took, starving = 0, False
     options = history.schemas.last_seen.options if history.schemas.last_seen else Options({})
     try:
         while True:
             longest_ms = to_millis(options.commit_timeout) // 4
-            in_turn = turn.wait(longest_ms, duration_ms=_PATIENCE_MS + 3 * took, needed=starving)
+            has_lease = lease.wait(longest_ms, duration_ms=_PATIENCE_MS + 3 * took, needed=starving)
             began, view = ambient.now_ms(), history.current()
             options = check_writable(view.schema).options
             if result := _try_on(history, view, build, origin, commit_id):
@@ -147,13 +147,13 @@ def commit(
             took, starving = now - began, lost > 1 and now - started > _PATIENCE_MS
             # The wait grows slowly: a writer that backs off far while fresh ones do not would starve.
             unit = max(options.min_retry_wait, timedelta(milliseconds=min(took, _PATIENCE_MS // 2)))
-            if not (in_turn or starving):
+            if not (has_lease or starving):
                 ambient.sleep(
                     min(unit * min(lost, 16), options.max_retry_wait).total_seconds() * ambient.jitter()
                 )
     finally:
         with suppress(Exception):
-            turn.end()
+            lease.release()
 
 
 def _try_on(
@@ -199,7 +199,7 @@ def _with_removals(view: View, change: Change) -> Change:
 def _was_put_back(history: History, view: View) -> bool:
     """Whether the view may be of an expired snapshot that only seemed to be the latest."""
     remote = view.layout.repeats_commits
-    return remote and bool(floor_above(view.layout, view.id)) and history.snapshots.relist() != view.snapshot
+    return remote and bool(marker_above(view.layout, view.id)) and history.snapshots.relist() != view.snapshot
 
 
 def _attempt(
@@ -221,7 +221,7 @@ def _attempt(
     if not won:
         writer.discard()
         return None
-    # The commit has landed, and any error from here would tell the caller to delete its files.
+    # The commit has succeeded, and any error from here would tell the caller to delete its files.
     with suppress(Exception):
         history.snapshots.remember(snapshot)
         if carried.precious:  # a consumer that lags only keeps more

@@ -13,7 +13,7 @@ from storage_core import ambient
 from storage_core.errors import InvalidInput, NotFound, SnapshotExpired, Unavailable, suggest
 from storage_core.format.layout import Layout, check_name
 from storage_core.format.snapshot import Snapshot, to_millis
-from storage_core.history.expiry_marker import floor_above
+from storage_core.history.expiry_marker import marker_above
 from storage_core.history.snapshots import Snapshots
 
 OURS = "lakehouse-"
@@ -118,8 +118,8 @@ def _lease(layout: Layout, snapshot_id: int, lease: timedelta) -> str:
 
 
 def _is_going(layout: Layout, snapshot_id: int) -> bool:
-    """Whether expiry has reached an id. Other engines announce no floor, so the file is looked for too."""
-    if floor_above(layout, snapshot_id):
+    """Whether expiry has reached an id. Other engines write no marker, so the file is looked for too."""
+    if marker_above(layout, snapshot_id):
         return True
     if layout.store.exists(layout.path("snapshot", snapshot_id)):
         return False

@@ -1,8 +1,8 @@
-"""Taking turns, where racing for the next snapshot wastes work or would starve a slow commit.
+"""An advisory commit lease, which keeps fast writers from starving a slow one.
 
-A writer that keeps losing takes the turn, and the others hold back until it is done. Each that has waited
-takes it too, so busy writers form a queue, which ends once nobody waits. The turn is advice: no error here
-fails a commit, and ignoring it costs only time. No two clocks are compared.
+A writer that keeps losing the race for the next snapshot takes the lease, and the others wait until it has
+committed. Each that has waited takes it too, so busy writers form a queue, which ends once nobody waits. No
+error here fails a commit, and ignoring the lease costs only time. No two clocks are compared.
 """
 
 from contextlib import suppress
@@ -14,15 +14,15 @@ from storage_core.format.layout import Layout
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
 
 
-class Turn:
-    """One commit's dealings with the branch's turn file, which says how many milliseconds to wait."""
+class CommitLease:
+    """One commit's use of the branch's lease file, which tells others how many milliseconds to wait."""
 
     def __init__(self, layout: Layout) -> None:
         self._store, self._path = layout.store, f"{layout.home}/lakehouse/turn"
         self._ours: bytes | None = None
 
     def wait(self, longest_ms: int, *, duration_ms: int, needed: bool) -> bool:
-        """Wait for other writers' turns. Then take one if it is `needed` or there was a queue, and say so."""
+        """Wait while others hold the lease. Take it if it is `needed` or there was a queue, and say so."""
         deadline = ambient.now_ms() + longest_ms
         with suppress(Unavailable):
             while ambient.now_ms() <= deadline:
@@ -40,8 +40,8 @@ class Turn:
                     return True
         return False
 
-    def end(self) -> None:
-        """Give the turn back, if it is ours."""
+    def release(self) -> None:
+        """Give the lease back, if it is ours."""
         with suppress(Unavailable):
             if self._ours is not None and self._holder() == self._ours:
                 self._store.delete(self._path)
@@ -53,7 +53,7 @@ class Turn:
             return None
 
     def _outlast(self, asked: bytes, deadline: int) -> None:
-        """Wait until nobody has the turn. A writer that overstays has probably died."""
+        """Wait until nobody has the lease. A writer that overstays has probably died."""
         since, pause = ambient.now_ms(), _FIRST_PAUSE
         while ambient.now_ms() < min(since + _duration(asked), deadline):
             ambient.sleep(pause * (0.5 + ambient.jitter()))

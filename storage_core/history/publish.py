@@ -7,7 +7,7 @@ from storage_core.errors import CommitUnknown, LakehouseError, NotFound, Unavail
 from storage_core.format.layout import Declined, MissingFile
 from storage_core.format.schema_files import SchemaFiles
 from storage_core.format.snapshot import Snapshot, encode_snapshot
-from storage_core.history.expiry_marker import floor_above, mark
+from storage_core.history.expiry_marker import mark, marker_above
 from storage_core.history.snapshots import Snapshots, descends
 from storage_core.history.view import View
 
@@ -17,7 +17,7 @@ ATTEMPTS = 8
 def publish(snapshots: Snapshots, base: View, snapshot: Snapshot) -> bool:
     """True if the snapshot won, and False if it lost for good.
 
-    `CommitUnknown` if the store will not say. After any other error it has not landed and never will.
+    `CommitUnknown` if the store will not say. After any other error it is not committed and never will be.
     """
     bid = _Bid(snapshots, base, snapshot)
     failure: Exception | None = None
@@ -31,20 +31,20 @@ def publish(snapshots: Snapshots, base: View, snapshot: Snapshot) -> bool:
         except CommitUnknown:
             raise
         except Exception as error:
-            if not bid.may_land:
+            if not bid.may_commit:
                 raise
             raise bid.unknown(error) from error
     assert failure is not None
-    if not bid.may_land:
+    if not bid.may_commit:
         raise failure
     raise bid.unknown(failure) from failure
 
 
 class _Bid:
-    """One snapshot's bid for its id. `may_land` is whether any request so far has, or still could."""
+    """One snapshot's bid for its id. `may_commit` is whether any request so far has, or still could."""
 
     def __init__(self, snapshots: Snapshots, base: View, ours: Snapshot) -> None:
-        self.may_land = False
+        self.may_commit = False
         self._snapshots, self._base, self._ours = snapshots, base, ours
         self._layout, self._path = snapshots.layout, snapshots.layout.path("snapshot", ours.id)
         self._remote = self._layout.repeats_commits
@@ -60,7 +60,7 @@ class _Bid:
         return won
 
     def _decide(self) -> bool:
-        if self.may_land and (won := self._verdict()) is not None:
+        if self.may_commit and (won := self._verdict()) is not None:
             return won
         try:
             self._create()
@@ -78,13 +78,13 @@ class _Bid:
         )
 
     def _create(self) -> None:
-        before, self.may_land = self.may_land, True
+        before, self.may_commit = self.may_commit, True
         try:
             self._send()
         except FileExistsError:
             pass  # by our own request, if that was repeated
         except (Declined, NotFound, Unsupported):
-            self.may_land = before
+            self.may_commit = before
             raise
         else:
             self._created = True
@@ -100,15 +100,15 @@ class _Bid:
         """Whether the snapshot is in the table's line of descent. None while its id has never been used."""
         snapshots, parent, ours = self._snapshots, self._base.snapshot, self._ours
         stored = ours if self._created else snapshots.find(ours.id)
-        # Expiry takes the oldest first, so while the parent is there our id has never been freed. The floor
+        # Expiry takes the oldest first, so while the parent is there our id has never been freed. The marker
         # covers a parent that expired and was put back by a repeated request.
-        if parent and snapshots.stores(parent) and not (self._remote and floor_above(self._layout, ours.id)):
+        if parent and snapshots.stores(parent) and not (self._remote and marker_above(self._layout, ours.id)):
             won = None if stored is None else stored.uuid == ours.uuid
         else:
             won = self._verdict_of_history()
             self._tidy(won=won)
         if won is None and not self._remote:
-            self.may_land = False
+            self.may_commit = False
         return won
 
     def _verdict_of_history(self) -> bool | None:
@@ -127,8 +127,8 @@ class _Bid:
                 break
             if (verdict := descends(later, ours)) is not None:
                 return verdict
-        if (floor := floor_above(self._layout, ours.id)) and ours.id in floor.marks:
-            return floor.marks[ours.id] == mark(ours)
+        if (marker := marker_above(self._layout, ours.id)) and ours.id in marker.marks:
+            return marker.marks[ours.id] == mark(ours)
         if not self._remote and self._is_stray():
             return False
         raise self.unknown("another engine has expired the snapshots around it")

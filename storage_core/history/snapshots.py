@@ -14,7 +14,7 @@ from storage_core.errors import InvalidInput, NotFound, SnapshotExpired, Unavail
 from storage_core.format.layout import Layout, MissingFile
 from storage_core.format.snapshot import Snapshot, decode_snapshot, no_later_than, properties, to_millis
 from storage_core.history.clock import corrected_in, dated
-from storage_core.history.expiry_marker import floor_above, mark
+from storage_core.history.expiry_marker import mark, marker_above
 
 ANCESTORS = "lakehouse.ancestors"
 _ANCESTORS_KEPT = 16
@@ -73,7 +73,7 @@ class Snapshots:
 
     def holds(self, snapshot: Snapshot) -> bool:
         """Whether this very snapshot is stored, and no expiry has set about deleting it."""
-        return floor_above(self.layout, snapshot.id) is None and self.stores(snapshot)
+        return marker_above(self.layout, snapshot.id) is None and self.stores(snapshot)
 
     def latest(self) -> Snapshot | None:
         """The newest snapshot, or None for a table never written."""
@@ -155,7 +155,7 @@ class Snapshots:
         # In this order, neither a commit nor an expiry that runs meanwhile looks like a gap.
         if older is None or self._exists(gap) or not self._exists(older):
             return
-        if floor_above(self.layout, gap) is None and self._hinted("EARLIEST") <= gap:
+        if marker_above(self.layout, gap) is None and self._hinted("EARLIEST") <= gap:
             raise MissingFile(
                 f"{self.layout.path('snapshot', gap)} is missing, though snapshot {older} has not expired. "
                 f"Restore it, or give up the snapshots before it by deleting their files in {folder}."

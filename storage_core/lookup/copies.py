@@ -20,7 +20,7 @@ import pyarrow as pa
 from storage_core import ambient
 from storage_core.datafiles.parquet import ROW_GROUP_ROWS
 from storage_core.errors import LakehouseError, NotFound
-from storage_core.files.cache import MAPPED, BoundedCache, lookup_shelves
+from storage_core.files.cache import MAPPED, BoundedCache, lookup_folder
 from storage_core.files.store import Store
 from storage_core.format.layout import MissingFile
 from storage_core.format.schema import INSERT, TableSchema
@@ -73,9 +73,9 @@ class Copy:
 
     def __init__(self, view: View, bucket: Bucket, shape: Shape, family: str) -> None:
         self.view, self.bucket, self.shape = view, bucket, shape
-        self.shelf = digest(family, *bucket.place)
+        self.subfolder = digest(family, *bucket.place)
         self.written = 0
-        self._key = view.layout.home, self.shelf
+        self._key = view.layout.home, self.subfolder
         self._touched_ms = 0
         self._failed = False
 
@@ -104,19 +104,19 @@ class Copy:
         Unless `eager`, it is made only once lookups without it have cost about as much as making it does. So
         a single lookup never copies a bucket, and many cost a small multiple of what they must.
         """
-        shelves = lookup_shelves()
+        cache = lookup_folder()
         if stack := self.mapped():
-            shelves.hits += 1
+            cache.hits += 1
             return stack
-        shelves.misses += 1
-        account = _ACCOUNTS.get(self.shelf, _Account, lambda _: 0)
-        if shelves.capacity <= max(account.too_large_for, self.bucket.size):
+        cache.misses += 1
+        account = _ACCOUNTS.get(self.subfolder, _Account, lambda _: 0)
+        if cache.capacity <= max(account.too_large_for, self.bucket.size):
             return None
         account.spent += self._probe_cost(keys)
         try:
             stack = self._stored() or self._make(None if eager and not self._failed else account.spent)
         except TooLarge:
-            account.too_large_for = shelves.capacity
+            account.too_large_for = cache.capacity
             _warn(
                 f"a bucket of {self.view.layout.name} does not fit the bound, or half the free disk. "
                 "Raise LAKEHOUSE_CACHE_LOOKUP_MB, or ask for fewer columns"
@@ -126,7 +126,7 @@ class Copy:
         except (FileNotFoundError, LakehouseError):  # evicted, or a fault that other keys may be clear of
             pass
         except OSError as error:
-            _warn(f"{shelves.folder}: {error.strerror or error}. Set LAKEHOUSE_CACHE_LOOKUP_FOLDER")
+            _warn(f"{cache.folder}: {error.strerror or error}. Set LAKEHOUSE_CACHE_LOOKUP_FOLDER")
         else:
             return self._keep(stack, account)
         self._failed, account.spent = True, 0
@@ -145,7 +145,7 @@ class Copy:
         """Throw away a damaged copy."""
         _log.warning("A damaged lookup cache of %s is thrown away.", self.view.layout.name)
         MAPPED.forget(self._key)
-        shutil.rmtree(lookup_shelves().folder / self.shelf, ignore_errors=True)
+        shutil.rmtree(lookup_folder().folder / self.subfolder, ignore_errors=True)
 
     @cached_property
     def _version(self) -> str:
@@ -159,10 +159,12 @@ class Copy:
         return sum(file.rows for file in self.bucket.files)
 
     def _listed(self) -> list[re.Match[str]]:
-        return [found for name in lookup_shelves().names(self.shelf) if (found := _SEGMENT.fullmatch(name))]
+        return [
+            found for name in lookup_folder().names(self.subfolder) if (found := _SEGMENT.fullmatch(name))
+        ]
 
     def _segment(self, name: str) -> Segment:
-        path = lookup_shelves().folder / self.shelf / name
+        path = lookup_folder().folder / self.subfolder / name
         if (segment := _segments.get(path)) is None:
             segment = _segments[path] = Segment(path, self.shape)
         return segment
@@ -188,17 +190,19 @@ class Copy:
         if ambient.now_ms() - _swept_ms.get(owner, 0) > _SWEEP_MS:
             _swept_ms[owner] = ambient.now_ms()
             _discard_dropped(layout.store)
-        with lookup_shelves().holding(self.shelf, owner, seconds=0 if budget else _WAIT_SECONDS) as shelf:
-            if (stack := self._stored()) or shelf is None:
+        with lookup_folder().holding(
+            self.subfolder, owner, seconds=0 if budget else _WAIT_SECONDS
+        ) as subfolder:
+            if (stack := self._stored()) or subfolder is None:
                 return stack
             if plan := self._plan():
                 with suppress(MissingFile, NotFound):  # the files that were written have expired since
-                    stack = self._advance(shelf, *plan)
+                    stack = self._advance(subfolder, *plan)
             if stack is None:
                 rows = BucketReader(self.view.files, self.bucket).rows(self.shape.schema.names[:-1])
-                stack = self._write(shelf, (as_records(part, INSERT) for part in rows), [])
-            self._prune(shelf, stack)
-            lookup_shelves().added(stack.segments[0].size)
+                stack = self._write(subfolder, (as_records(part, INSERT) for part in rows), [])
+            self._prune(subfolder, stack)
+            lookup_folder().added(stack.segments[0].size)
             return stack
 
     def _plan(self) -> tuple[Stack, Advance] | None:
@@ -218,7 +222,7 @@ class Copy:
         rows = plan[1].rows
         return _COPY_COST * (rows + _FIXED_COST) + (0 if plan[1].whole else self._probe_cost(rows))
 
-    def _advance(self, shelf: Path, stack: Stack, advance: Advance) -> Stack:
+    def _advance(self, subfolder: Path, stack: Stack, advance: Advance) -> Stack:
         count, schema = stack.to_fold(advance.rows), self.shape.schema
         records: Iterable[pa.Table] = advance.records(schema.names[:-1])
         if count:
@@ -226,29 +230,29 @@ class Copy:
             parts = [pa.Table.from_arrays(part.columns, schema=schema) for part in (*records, *older)]
             rows = pa.concat_tables([schema.empty_table(), *parts])
             records = [rows.filter(firsts([rows[name] for name in self.shape.key]))]
-        return self._write(shelf, records, list(stack.segments[count:]))
+        return self._write(subfolder, records, list(stack.segments[count:]))
 
-    def _write(self, shelf: Path, records: Iterable[pa.Table], below: list[Segment]) -> Stack:
+    def _write(self, subfolder: Path, records: Iterable[pa.Table], below: list[Segment]) -> Stack:
         name = f"{self.view.id}.{self._version}.{ambient.new_id()}.rows1"
-        names, limit = [segment.path.name for segment in below], lookup_shelves().room()
-        write_segment(shelf / name, self.shape, records, self.state, names, limit=limit)
+        names, limit = [segment.path.name for segment in below], lookup_folder().room()
+        write_segment(subfolder / name, self.shape, records, self.state, names, limit=limit)
         stack = Stack([self._segment(name), *below])
         self.written += stack.segments[0].size
         return stack
 
-    def _prune(self, shelf: Path, stack: Stack) -> None:
+    def _prune(self, subfolder: Path, stack: Stack) -> None:
         """The versions last used stay for readers at other snapshots, if they take little room."""
         kept = {segment.path.name: segment.size for segment in stack.segments}
         others = [found[0] for found in self._listed() if found[0] not in kept]
-        others.sort(key=lambda name: -(shelf / name).stat().st_mtime_ns)
+        others.sort(key=lambda name: -(subfolder / name).stat().st_mtime_ns)
         for name in others[: _VERSIONS_KEPT - 1]:
             if other := self._open([name]):
                 both = kept | {segment.path.name: segment.size for segment in other.segments}
-                if sum(both.values()) - stack.size <= lookup_shelves().capacity // 64:
+                if sum(both.values()) - stack.size <= lookup_folder().capacity // 64:
                     kept = both
-        for name in lookup_shelves().names(self.shelf):
+        for name in lookup_folder().names(self.subfolder):
             if name not in kept:  # also the draft of a process that was killed
-                (shelf / name).unlink(missing_ok=True)
+                (subfolder / name).unlink(missing_ok=True)
 
 
 def _discard_dropped(store: Store) -> None:
@@ -266,7 +270,7 @@ def _discard_dropped(store: Store) -> None:
         except (LakehouseError, KeyError, ValueError):
             return False
 
-    lookup_shelves().discard(is_gone)
+    lookup_folder().discard(is_gone)
 
 
 @cache

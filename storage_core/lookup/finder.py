@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import pyarrow as pa
 
 from storage_core.errors import InvalidInput
-from storage_core.files.cache import lookup_shelves
+from storage_core.files.cache import lookup_folder
 from storage_core.format.entries import Place
 from storage_core.format.key_hash import hash_row
 from storage_core.format.schema import KIND
@@ -91,7 +91,7 @@ class Finder:
     def _cached(self, bucket: Bucket, keys: pa.Table, cache: bool | None) -> Matches | None:
         copy = self._copy(bucket)
         # Buckets that do not fit together would evict each other, and be copied again for every call.
-        before, fits = copy.written, self._written < lookup_shelves().capacity
+        before, fits = copy.written, self._written < lookup_folder().capacity
         stack = copy.obtain(keys.num_rows, eager=bool(cache) and fits)
         self._written += copy.written - before
         try:
@@ -124,7 +124,7 @@ class Finder:
         if (stack := self._copy(buckets[0]).mapped()) is not None:
             with suppress(Damaged):
                 row = stack.find_one(values, hashed)
-                lookup_shelves().hits += 1
+                lookup_folder().hits += 1
                 if row is None:
                     return self._schema.empty_table()
                 # A copy, as a slice would keep the whole file mapped for as long as the caller keeps the row.

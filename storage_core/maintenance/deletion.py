@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from storage_core import ambient
-from storage_core.compact.compaction import land, owes_changelog, pay_changelog
+from storage_core.compact.compaction import commit_results, owes_changelog, pay_changelog
 from storage_core.compact.task import Rewritten, vectors_after
 from storage_core.errors import CommitConflict, SnapshotExpired
 from storage_core.expr.predicate import Predicate, passes
@@ -87,7 +87,7 @@ def _delete(
         removed = [entry for result, _ in results for entry in result.bucket.entries(result.removed)]
         done = Change("OVERWRITE", removed=removed).summary(view.snapshot, committed=False)
     else:
-        done, refused = land(
+        done, refused = commit_results(
             history, view, [r for r, _ in results], Origin(view.id, started), expiry_cutoff_ms=cutoff_ms
         )
     deleted = sum(rows for result, rows in results if result not in refused)

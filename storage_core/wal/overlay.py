@@ -22,7 +22,7 @@ from storage_core.tasks import on_threads
 from storage_core.wal.frames import Batch
 from storage_core.wal.records import commits
 from storage_core.write.plan import WritePlan
-from storage_core.write.rebase import Landing
+from storage_core.write.rebase import PendingWrite
 from storage_core.write.stager import Stager
 
 
@@ -66,7 +66,7 @@ class Overlaid(View):
         origin = Origin(self.id, ambient.now_ms())
         plan = WritePlan(self, origin, self.sequence, False, False, None, None, None, (), None)
         staged = Stager(self, self.sequence)([records])
-        change = Landing(plan, [staged], on_threads, checks_totals=checks_totals)(self)
+        change = PendingWrite(plan, [staged], on_threads, checks_totals=checks_totals)(self)
         if change is None:
             return self
         kept = [index for index in self.index_files if index not in change.indexes_removed]

@@ -26,7 +26,7 @@ from storage_core.write.defaults import UNNAMED, conditional_defaults, unnamed
 
 
 class Admission:
-    """Refuses whatever a write in this schema would: an acknowledged batch that cannot land blocks all."""
+    """Refuses whatever a write in this schema would: an acknowledged batch that cannot commit blocks all."""
 
     def __init__(self, schema: TableSchema) -> None:
         self.schema = check_writable(schema)

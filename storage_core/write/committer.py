@@ -16,7 +16,7 @@ from storage_core.history.view import View
 from storage_core.lsm.bucket import Bucket
 from storage_core.tasks import Runner, on_threads
 from storage_core.write.plan import WritePlan
-from storage_core.write.rebase import Landing
+from storage_core.write.rebase import PendingWrite
 from storage_core.write.stager import Staged
 from storage_core.write.widen import finish_widening
 
@@ -29,23 +29,23 @@ def commit_write(
     """Make staged files one snapshot. If `retryable`, a conflict leaves them for another call."""
     if runner is not on_threads:
         _require_same_disk(plan.view, staged)
-    landing = Landing(plan, staged, runner)
+    pending = PendingWrite(plan, staged, runner)
     try:
         if plan.view.has_narrow_keys:
             finish_widening(history, runner)
-        result = commit(history, landing, commit_id=plan.commit_id)
+        result = commit(history, pending, commit_id=plan.commit_id)
     except CommitUnknown:
         raise
     except Exception as error:
-        landing.clean_up(landed=False, keep_given=retryable and isinstance(error, CommitConflict))
+        pending.clean_up(committed=False, keep_given=retryable and isinstance(error, CommitConflict))
         raise
     # A replay may be of these very files, handed in again after a CommitUnknown.
-    landing.clean_up(landed=result.committed, keep_given=retryable and not result.committed)
+    pending.clean_up(committed=result.committed, keep_given=retryable and not result.committed)
     if result.committed:
         rows: Counter[bytes] = sum((Counter(part.rows) for part in staged), Counter())
         by_values = {python_values(partition, plan.schema): count for partition, count in rows.items()}
         result = replace(result, rows=rows.total(), partition_rows=by_values)
-    return settle(history, plan.view, result, landing.partitions(), runner) if plan.compacts else result
+    return settle(history, plan.view, result, pending.partitions(), runner) if plan.compacts else result
 
 
 def _require_same_disk(view: View, staged: Sequence[Staged]) -> None:

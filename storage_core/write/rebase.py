@@ -46,7 +46,7 @@ from storage_core.write.stager import Staged, Stager, sequenced
 _BYTES_PER_MS = 20_000  # a cautious guess at how fast files are rewritten
 
 
-class Landing:
+class PendingWrite:
     """Builds a write's change for each attempt to commit. It owns the staged files and their replacements."""
 
     def __init__(
@@ -103,15 +103,15 @@ class Landing:
             watermark=plan.watermark,
         )
 
-    def clean_up(self, *, landed: bool, keep_given: bool = False) -> None:
+    def clean_up(self, *, committed: bool, keep_given: bool = False) -> None:
         """Delete the files that the table does not name."""
         used = {entry.file.name for entry in (*self._data(), *self._changelog())}
         for part in (*self._made, *([] if keep_given else self._given)):
-            unused = [e for e in (*part.data, *part.changelog) if not landed or e.file.name not in used]
-            if landed:  # the files that replaced these still point into their blob files
+            unused = [e for e in (*part.data, *part.changelog) if not committed or e.file.name not in used]
+            if committed:  # the files that replaced these still point into their blob files
                 unused = [replace(entry, file=replace(entry.file, new_packs=())) for entry in unused]
             Staged(data=unused, input=part.input).discard(self._plan.view.files)
-        if not landed:
+        if not committed:
             self._drop_indexes()
 
     def partitions(self) -> set[bytes]:
@@ -321,8 +321,8 @@ class Landing:
         else:
             took = max(now - self._last_rewrite_ms, 1)
         self._last_rewrite_ms = now
-        floor = max(highest + 1, carried_at(view.layout, view.snapshot).sequence + 1, now << TASK_BITS)
-        return floor + (2 * took << TASK_BITS)
+        least = max(highest + 1, carried_at(view.layout, view.snapshot).sequence + 1, now << TASK_BITS)
+        return least + (2 * took << TASK_BITS)
 
     def _extend_indexes(self, view: View) -> list[IndexFile]:
         """Write the hash index of each bucket that gains a key, and return those that this replaces."""

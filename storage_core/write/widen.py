@@ -51,7 +51,7 @@ def widen_key(history: History, types: Mapping[str, Type], runner: Runner) -> No
             _commit(history, planned, change, started)
 
     _insist(history, attempt)
-    finish_widening(history, runner)  # a first write may have landed just before the schema
+    finish_widening(history, runner)  # a first write may have committed just before the schema
 
 
 def finish_widening(history: History, runner: Runner) -> View:

@@ -35,10 +35,10 @@ class Mutation(NamedTuple):
 # fmt: off
 MUTATIONS = [Mutation(*row) for row in [
     # Publishing
-    ("parent-check", "history/publish.py", "parent and snapshots.stores(parent) and not (self._remote and floor_above(self._layout, ours.id))", "True", "stalls"),
-    ("floor-check-of-a-commit", "history/publish.py", "self._remote and floor_above(self._layout, ours.id)", "False", None, "put_back"),
+    ("parent-check", "history/publish.py", "parent and snapshots.stores(parent) and not (self._remote and marker_above(self._layout, ours.id))", "True", "stalls"),
+    ("marker-check-of-a-commit", "history/publish.py", "self._remote and marker_above(self._layout, ours.id)", "False", None, "put_back"),
     ("read-back", "history/publish.py", "stored.uuid == ours.uuid", "self._created", "stalls"),
-    ("ledger", "history/publish.py", "and ours.id in floor.marks", "and False", None, "stalled"),
+    ("ledger", "history/publish.py", "and ours.id in marker.marks", "and False", None, "stalled"),
     ("stray-rule", "history/publish.py", "if not self._remote and self._is_stray()", "if False", None, "another_engine"),
     ("late-requests", "history/publish.py", "if won is None and not self._remote", "if won is None", "stalls", "late"),
     ("sync-again", "history/publish.py", "if won and not (self._created or self._remote)", "if False", None, "synced"),
@@ -56,8 +56,8 @@ MUTATIONS = [Mutation(*row) for row in [
     ("no-op-on-a-put-back", "history/commit.py", "return remote and bool(", "return False and bool(", None, "put_back"),
     ("keep-files-if-unknown", "write/committer.py", "except CommitUnknown", "except ()", "stalls", "late"),
     ("time-never-goes-back", "history/clock.py", "max(now_ms, earliest)", "now_ms", "stalls"),
-    ("turns", "history/commit.py", "needed=starving", "needed=False", None, "starved"),
-    # Landing
+    ("commit-lease", "history/commit.py", "needed=starving", "needed=False", None, "starved"),
+    # Rebasing a write
     ("renumber", "write/rebase.py", "if behind:", "if False:", "routing"),
     ("reroute-fixed", "write/rebase.py", "totals.get(e.partition, e.total_buckets) != e.total_buckets", "False", "routing", "rescale"),
     ("reroute-dynamic", "write/rebase.py", "if self._key_is_elsewhere(view, partition)", "if False", "routing"),
@@ -72,10 +72,10 @@ MUTATIONS = [Mutation(*row) for row in [
     ("rescale-unchanged", "write/rescale.py", "if now.buckets(old) != view.buckets(old)", "if False", "compaction"),
     ("changelog-owed", "compact/compaction.py", 'options.changelog_producer == "lookup" and any(', "False and any(", None, "owed"),
     # Expiry
-    ("announce-floor", "history/expiry_marker.py", "if earlier and earlier.id >= oldest_kept.id", "if True", "holds"),
-    ("holds-after-the-floor", "maintenance/expiry.py", "for _ in range(2)", "for _ in range(0)", "holds", "hands_over"),
+    ("write-marker", "history/expiry_marker.py", "if earlier and earlier.id >= oldest_kept.id", "if True", "holds"),
+    ("holds-after-the-marker", "maintenance/expiry.py", "for _ in range(2)", "for _ in range(0)", "holds", "hands_over"),
     ("holds-read-twice", "maintenance/expiry.py", "for _ in range(2)", "for _ in range(1)", None, "hands_over"),
-    ("pin-checks-the-floor", "history/consumers.py", "if floor_above(layout, snapshot_id):", "if False:", "holds"),
+    ("pin-checks-the-marker", "history/consumers.py", "if marker_above(layout, snapshot_id):", "if False:", "holds"),
     ("lease-outlasted", "history/consumers.py", "read_consumer(layout, name) is None and _is_going(layout, snapshot_id)", "False", None, "lease"),
     ("oldest-first", "maintenance/expiry.py", 'in layout.numbered("snapshot")', 'in layout.numbered("snapshot")[::-1]', "stalls"),
     ("tags-spared", "maintenance/references.py", "in history.tags()", "in ()", "holds"),

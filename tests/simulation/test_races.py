@@ -17,7 +17,7 @@ from storage_core import (
     ambient,
     engine,
 )
-from storage_core.compact.compaction import land, plan_compaction
+from storage_core.compact.compaction import commit_results, plan_compaction
 from storage_core.history.commit import Origin
 from storage_core.history.publish import ATTEMPTS
 from tests.simulation.audit import TABLE
@@ -312,7 +312,7 @@ def test_a_compaction_steps_aside_when_the_levels_beneath_it_change(local):
     def planned(*, full):
         view = history.current()
         results = [task() for task in plan_compaction(view, view.buckets().values(), full=full)]
-        return partial(land, history, view, results, Origin(view.id, ambient.now_ms()))
+        return partial(commit_results, history, view, results, Origin(view.id, ambient.now_ms()))
 
     for keys in (range(20_000), range(20_000, 22_000)):
         table.write(rows(*keys).set_column(2, "v", [random.Random(0).sample(range(2**62), len(keys))]))

@@ -12,7 +12,8 @@ from storage_core.catalog.rest.client import Client
 from storage_core.catalog.rest.protocol import ON_BRANCH, PREFIX, WAREHOUSE_KEY, schema_message, table_id
 from storage_core.errors import AlreadyExists, InvalidInput, NotFound, Unavailable, Unsupported
 from storage_core.files.cache import forget_table
-from storage_core.files.store import Store, open_store
+from storage_core.files.locations import open_store
+from storage_core.files.store import Store
 from storage_core.format.layout import Declined, Layout, MissingFile, check_name
 from storage_core.format.schema import TableSchema
 from storage_core.format.schema_files import SchemaFiles

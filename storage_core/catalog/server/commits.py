@@ -16,7 +16,7 @@ from storage_core.format.snapshot import Snapshot, document, properties, recorde
 from storage_core.history.carried import VERSION, Carried, carried_at, changed_data, data_version
 from storage_core.history.clock import stamp
 from storage_core.history.consumers import PROGRESS_CONSUMER, write_consumer
-from storage_core.history.expiry_marker import floor_above, mark
+from storage_core.history.expiry_marker import mark, marker_above
 from storage_core.history.history import History
 from storage_core.history.manifest_writer import ManifestWriter
 from storage_core.history.publish import publish
@@ -99,8 +99,8 @@ def _has_landed(history: History, latest: Snapshot | None, snapshot: Snapshot) -
     for later in history.snapshots.back_from(latest):
         if (verdict := descends(later, snapshot)) is not None:
             return verdict
-    if (floor := floor_above(history.layout, snapshot.id)) and snapshot.id in floor.marks:
-        return floor.marks[snapshot.id] == mark(snapshot)
+    if (marker := marker_above(history.layout, snapshot.id)) and snapshot.id in marker.marks:
+        return marker.marks[snapshot.id] == mark(snapshot)
     raise CommitUnknown(f"snapshot {snapshot.id} has expired, and nothing tells whether it was this one.")
 
 

@@ -29,10 +29,10 @@ class Nested(Message, frozen=True):
     key: "str | Nested | None" = None
     value: "str | Nested | None" = None
     length: int = 0
-    fields: "list[Column] | None" = None
+    fields: "list[ColumnMessage] | None" = None
 
 
-class Column(Message, frozen=True):
+class ColumnMessage(Message, frozen=True):
     """A field. The server gives it an id of its own."""
 
     name: str
@@ -44,7 +44,7 @@ class Column(Message, frozen=True):
 class Definition(Message, frozen=True):
     """The protocol's Schema."""
 
-    fields: list[Column]
+    fields: list[ColumnMessage]
     partition_keys: list[str] | None = None
     primary_keys: list[str] | None = None
     options: dict[str, str] | None = None
@@ -98,5 +98,5 @@ def type_of(given: str | Nested | None, depth: int = 0) -> Type:
     return Type(name, nullable, size, items=tuple(type_of(item, depth + 1) for item in items))
 
 
-def _field(column: Column, depth: int) -> Field:
+def _field(column: ColumnMessage, depth: int) -> Field:
     return Field(-1, column.name, type_of(column.type, depth), column.description, column.default_value)

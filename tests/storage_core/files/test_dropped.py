@@ -8,7 +8,7 @@ import pytest
 
 from lakehouse_assets import sql
 from storage_core import Catalog, NotFound, caches
-from storage_core.files.cache import BLOCKS, MAPPED, METADATA, lookup_shelves
+from storage_core.files.cache import BLOCKS, MAPPED, METADATA, lookup_folder
 from tests.support.tables import data
 
 PLAIN = {"file.compression": "none"}
@@ -41,7 +41,7 @@ def test_lookup_copies_go_with_their_table_and_no_others(tmp_path, serve, way):
     catalog = serve().catalog() if way == "rest" else Catalog(tmp_path / "w")
     cached(catalog, "e.t")
     cached(catalog, "d.t", branch="b" if way == "branch" else None)
-    assert holders(lookup_shelves().folder, "d.t")
+    assert holders(lookup_folder().folder, "d.t")
     program = f"import storage_core; storage_core.Catalog({catalog.warehouse!r}).drop_table('d.t')"
     {
         "sql": lambda: sql.run(catalog, "DROP TABLE d.t"),
@@ -50,8 +50,8 @@ def test_lookup_copies_go_with_their_table_and_no_others(tmp_path, serve, way):
         "branch": lambda: catalog.table("d.t").delete_branch("b"),
         "process": lambda: subprocess.run([sys.executable, "-c", program], check=True),
     }.get(way, lambda: catalog.drop_table("d.t"))()
-    assert not holders(lookup_shelves().folder, "d.t")
-    assert holders(lookup_shelves().folder, "e.t")
+    assert not holders(lookup_folder().folder, "d.t")
+    assert holders(lookup_folder().folder, "e.t")
     assert len(MAPPED._items) == 1 + (way == "process")
 
 
@@ -64,7 +64,7 @@ def test_a_drop_on_another_machine_is_noticed(catalog, noticed_by):
             table.read() if noticed_by == "its handle" else catalog.table("d.t")
     else:
         cached(catalog, "d.u")
-    assert not holders(lookup_shelves().folder, "d.t")
+    assert not holders(lookup_folder().folder, "d.t")
 
 
 def test_blocks_leave_the_disk_and_memory(lake, tmp_path):

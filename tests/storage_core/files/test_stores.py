@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from storage_core import Catalog, InvalidInput, ambient, caches
-from storage_core.files.store import open_store
+from storage_core.files.locations import open_store
 from tests.support import rust
 
 

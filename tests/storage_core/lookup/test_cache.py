@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from storage_core import Corrupt, InvalidInput, caches
-from storage_core.files.cache import MAPPED, lookup_shelves
+from storage_core.files.cache import MAPPED, lookup_folder
 from storage_core.format.key_hash import hash_columns, hash_row
 from storage_core.lookup import copies, segment
 from storage_core.types.parser import parse_type
@@ -29,11 +29,11 @@ from tests.support.tables import data, data_files, files_opened, tuples
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path):
-    shelves = lookup_shelves()
-    before = shelves.parent, shelves.capacity
+    stored = lookup_folder()
+    before = stored.parent, stored.capacity
     caches.configure(lookup_folder=tmp_path / "cache")
     copies._warn.cache_clear()
-    yield shelves.folder
+    yield stored.folder
     caches.configure(lookup_folder=before[0], lookup_mb=before[1] >> 20)
 
 

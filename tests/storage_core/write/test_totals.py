@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from storage_core import InvalidInput, engine
-from storage_core.write.rebase import Landing
+from storage_core.write.rebase import PendingWrite
 from tests.support.tables import contents, data, data_files, files_opened
 
 BIG = 2_000_000_000
@@ -80,7 +80,7 @@ def test_an_overflow_that_another_writer_stored_is_null_until_it_is_mended(
 ):
     table = create(catalog, function, kind)
     with monkeypatch.context() as unchecked:
-        unchecked.setattr(Landing, "_check_totals", lambda *_: None)
+        unchecked.setattr(PendingWrite, "_check_totals", lambda *_: None)
         table.write(pa.concat_tables([rows(value), rows(value, k=2)]))
         table.write(rows(value))
     table.write(rows(value, k=3))

@@ -1,11 +1,14 @@
-"""Choosing the store behind a URL."""
+"""Choosing the store behind a path or a URL. A new kind of store is added here."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from storage_core.errors import InvalidInput
-from storage_core.files.store import Store
+from storage_core.files.local import LocalStore
+from storage_core.files.store import Store, is_url
 
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://([^/]*)(.*)", re.DOTALL)
 # Azure spells its locations as container@account.
@@ -13,7 +16,26 @@ _AT_NAMES_A_CONTAINER = ("abfs", "abfss", "wasb", "wasbs")
 _SECRET_QUERY = re.compile(r"\?.*=", re.DOTALL)
 
 
-def open_remote(url: str, storage_options: Mapping[str, Any]) -> Store:
+def open_store(location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Store:
+    """The store behind a path or an fsspec URL. Its `root` is the location, made absolute."""
+    text = os.fspath(location)
+    if not text.strip():
+        raise InvalidInput("The location is empty. Give a folder or a URL such as s3://bucket/prefix.")
+    if text.startswith("file:"):
+        text = unquote(re.sub(r"^file:(//(localhost)?(?=/))?", "", text))
+        if text.startswith("//"):
+            raise InvalidInput("The file:// URL names a host. Write file:///folder, with three slashes.")
+    elif is_url(text):
+        return _open_remote(text, storage_options or {})
+    if storage_options:
+        raise InvalidInput(
+            f"{text} is a local folder, which takes no storage_options (got {', '.join(storage_options)}). "
+            "Remove them, or give a URL."
+        )
+    return LocalStore(text)
+
+
+def _open_remote(url: str, storage_options: Mapping[str, Any]) -> Store:
     """S3, or any other fsspec file system for reading only. No request is made yet.
 
     A store's root shows in messages and metadata, so a URL that may hold a secret is refused, unquoted.
