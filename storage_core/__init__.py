@@ -30,8 +30,7 @@ if TYPE_CHECKING:
     from storage_core.maintenance.tag_policy import TagChanges
     from storage_core.maintenance.verification import Verification
     from storage_core.read.follow import Update
-    from storage_core.table.table import Table
-    from storage_core.table.versions import Pin
+    from storage_core.table.table import Pin, Table
     from storage_core.tasks import Runner
     from storage_core.wal.writer import BufferedWriter
 
@@ -41,7 +40,7 @@ _MODULES = {
     "Catalog": "catalog.catalog",
     "Cleanup": "maintenance.expiry",
     "Commit": "history.commit",
-    "Pin": "table.versions",
+    "Pin": "table.table",
     "Progress": "history.carried",
     "Runner": "tasks",
     "Snapshot": "format.snapshot",

@@ -77,6 +77,3 @@ def _marker_ids(layout: Layout) -> list[int]:
 
 def _path(layout: Layout, snapshot_id: int) -> str:
     return f"{layout.home}/lakehouse/floor/floor-{snapshot_id}"
-
-
-floor_above, announce_floor = marker_above, write_marker

@@ -19,7 +19,7 @@ from storage_core.history.consumers import (
     lease_has_ended,
     write_consumer,
 )
-from storage_core.history.expiry_marker import announce_floor, floor_above
+from storage_core.history.expiry_marker import marker_above, write_marker
 from storage_core.history.history import History
 from storage_core.history.snapshots import descends
 from storage_core.iceberg.cleanup import clean_up
@@ -120,7 +120,7 @@ def _expire(
     theirs = _files_of(history, expired)
     if not dry_run:
         # Only the first can be a stray, and only if its successor does not say what it was built on.
-        announce_floor(layout, snapshots[len(expired)], expired[not descends(snapshots[1], snapshots[0]) :])
+        write_marker(layout, snapshots[len(expired)], expired[not descends(snapshots[1], snapshots[0]) :])
         # A pin that is gone by the time it is read has left a consumer, which the second look finds.
         for _ in range(2):
             floor = min(floor, held(drop=True) or floor)
@@ -146,7 +146,7 @@ def _files_of(history: History, snapshots: Sequence[Snapshot]) -> dict[str, str]
     try:
         references.add_line(history, snapshots)
     except SnapshotExpired:
-        floor = floor_above(history.layout, snapshots[0].id)
+        floor = marker_above(history.layout, snapshots[0].id)
         if floor is None:
             raise
         references.add_line(history, [snapshot for snapshot in snapshots if snapshot.id >= floor.id])

@@ -1,4 +1,8 @@
-"""Requests to a catalog server, and its answers as values or as our errors."""
+"""Requests to a catalog server, and its answers as values or as our errors.
+
+It uses `http.client`, since importing urllib3 takes as long as a hundred requests, and since connecting as a
+step of its own tells for certain whether a failed commit was sent.
+"""
 
 import http.client
 import json
