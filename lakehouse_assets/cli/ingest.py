@@ -261,7 +261,7 @@ def _compared(found: "Comparison") -> Record:
 
 def _keys(found: "Comparison") -> Iterator[Record]:
     from lakehouse_assets.cdc.results import DIFFERENCE
-    from lakehouse_assets.transfer import text_values
+    from lakehouse_assets.text import output as text_values
 
     for piece in text_values.pieces(found.keys) if found.keys else ():
         for key in map(json.loads, text_values.json_lines(piece, piece.schema.names).splitlines()):

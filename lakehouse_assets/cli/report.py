@@ -61,7 +61,7 @@ def _plain(value: object) -> object:
 def _csv(fields: Sequence[str], values: Iterable[object]) -> str:
     import pyarrow as pa
 
-    from lakehouse_assets.transfer.text_values import csv_lines
+    from lakehouse_assets.text.output import csv_lines
 
     texts = [it or None if isinstance(it, str | None) else _json(it) for it in values]
     row = pa.record_batch([pa.array([text], pa.string()) for text in texts], names=list(fields))

@@ -20,7 +20,7 @@ def print_rows(
     usual: int | None = None,
 ) -> None:
     """CSV and JSON are streamed. Without a `limit`, a table stops after the `usual` number of rows."""
-    from lakehouse_assets.transfer import text_values
+    from lakehouse_assets.text import output as text_values
 
     pieces = (piece for block in blocks for piece in text_values.pieces(block))
     if output == Format.TABLE:
@@ -50,7 +50,7 @@ def _first(pieces: "Iterator[pa.RecordBatch]", limit: int | None) -> "Iterator[p
 def _print_table(names: Sequence[str], pieces: "list[pa.RecordBatch]", most: int | None) -> None:
     from pyarrow import types
 
-    from lakehouse_assets.transfer.text_values import texts
+    from lakehouse_assets.text.output import texts
 
     def column(at: int, name: str) -> Column:
         cells = [cell for piece in pieces for cell in texts(piece.column(at)).to_pylist()]

@@ -13,7 +13,7 @@ from storage_core.errors import InvalidInput
 from storage_core.types.datatypes import Field
 
 if TYPE_CHECKING:
-    from lakehouse_assets.cdc.decode.texts import Figures
+    from lakehouse_assets.text.cells import Figures
 
 Warn = Callable[[str], None]
 
@@ -55,7 +55,7 @@ class Block:
 @contextmanager
 def located(place: Callable[[int], str], reword: Callable[[str], str] = str) -> Iterator[None]:
     """Report a bad row by its file and line."""
-    from lakehouse_assets.cdc.decode.tokens import BadRow
+    from lakehouse_assets.text.tokens import BadRow
 
     try:
         yield

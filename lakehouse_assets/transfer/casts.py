@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.decode import numbers, texts, values
-from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.decode.columns import Column
-from lakehouse_assets.transfer import text_values
+from lakehouse_assets.text import cells as texts
+from lakehouse_assets.text import numbers, output, values
+from lakehouse_assets.text import tokens as tk
+from lakehouse_assets.text.columns import TypedColumn
 from lakehouse_assets.transfer.blocks import Block
 from lakehouse_assets.transfer.moments import Moments
 from storage_core.errors import InvalidInput
@@ -43,7 +43,7 @@ def cast(block: Block, name: str, to: Type, dates: Moments) -> pa.Array:
     if to.kind == "TIMESTAMP_LTZ" and pa.types.is_timestamp(given.type) and not given.type.tz:
         return dates.read(given.cast(pa.string()), to)
     if to.kind in TEXTS and (pa.types.is_primitive(given.type) or pa.types.is_decimal(given.type)):
-        return _from_text(text_values.texts(given), to, texts.Figures(), dates)
+        return _from_text(output.texts(given), to, texts.Figures(), dates)
     return _from_arrow(given, name, to)
 
 
@@ -64,7 +64,7 @@ def _from_text(cells: pa.Array, to: Type, figures: texts.Figures, dates: Moments
         return dates.read(given_texts(cells), to)
     if to.kind in INTEGERS and pc.all(pc.ascii_is_decimal(cells)).as_py():
         return numbers.integers(cells, to)
-    tokens = texts.respell("", texts.quoted(cells), Column("", to, "declared"), figures).tokens
+    tokens = texts.respell("", texts.quoted(cells), TypedColumn("", to, "declared"), figures).tokens
     return values.read(tokens, None, to)
 
 

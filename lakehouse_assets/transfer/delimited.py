@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.envelopes import csv, dms
+from lakehouse_assets.cdc.envelopes import csv
+from lakehouse_assets.text import dms
+from lakehouse_assets.text import tokens as tk
 from lakehouse_assets.transfer.blocks import Block, Warn, located
 from lakehouse_assets.transfer.charset import MAX_ROW_BYTES, chunks, line_ends
 from lakehouse_assets.transfer.files import Source

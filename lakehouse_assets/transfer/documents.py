@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import msgspec
 
-from lakehouse_assets.cdc.decode import tokens as tk
+from lakehouse_assets.text import tokens as tk
 from lakehouse_assets.transfer.blocks import Block, located
 from lakehouse_assets.transfer.charset import MAX_ROW_BYTES, chunks, line_ends
 from lakehouse_assets.transfer.files import Source

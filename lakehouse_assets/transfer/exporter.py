@@ -8,7 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.transfer import files, text_values
+from lakehouse_assets.text import output
+from lakehouse_assets.transfer import files
 from lakehouse_assets.transfer.parquet import write_parquet
 from storage_core.engine import Scan
 from storage_core.errors import InvalidInput
@@ -53,12 +54,12 @@ def export(
         if kind.format == "parquet":
             write_parquet(sink, scan.reader.fields, batches())
         elif kind.format == "json":
-            for piece in (piece for batch in batches() for piece in text_values.pieces(batch)):
-                sink.write(text_values.json_lines(piece, names))
+            for piece in (piece for batch in batches() for piece in output.pieces(batch)):
+                sink.write(output.json_lines(piece, names))
         else:
-            sink.write(text_values.csv_header(names, delimiter))
-            for piece in (piece for batch in batches() for piece in text_values.pieces(batch)):
-                sink.write(text_values.csv_lines(piece, names, delimiter, null))
+            sink.write(output.csv_header(names, delimiter))
+            for piece in (piece for batch in batches() for piece in output.pieces(batch)):
+                sink.write(output.csv_lines(piece, names, delimiter, null))
                 done.blank += 0 if null.strip() else _only_nulls(piece)
     done.size = counted.size
     return done

@@ -90,8 +90,8 @@ class Named:
 
 def expanded(paths: Sequence[str], given: Format | None) -> list[Named]:
     """The files in the order given, but DMS's in their own. A folder stands for the files below it."""
-    from lakehouse_assets.cdc.envelopes import dms
     from lakehouse_assets.cdc.sources.files.lister import list_files, natural
+    from lakehouse_assets.text import dms
 
     found = []
     for path in paths:
@@ -113,7 +113,7 @@ def expanded(paths: Sequence[str], given: Format | None) -> list[Named]:
 
 def source(named: Named, scope: ExitStack) -> Source:
     """A file to import. A pipe is copied to the temporary folder, for as long as `scope` lasts."""
-    from lakehouse_assets.cdc.envelopes.hive import folder_columns
+    from lakehouse_assets.text.hive import folder_columns
 
     path, kind = named.path, named.kind
     folders = folder_columns(_whole(path), _whole(named.root))

@@ -12,13 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.decode import texts
-from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.envelopes import dms, hive
 from lakehouse_assets.cdc.envelopes.csv import Style
 from lakehouse_assets.cdc.envelopes.placed import NONE
 from lakehouse_assets.cdc.sink import exclusions
 from lakehouse_assets.cdc.spec import TableSpec, excludes
+from lakehouse_assets.text import cells, dms, hive
+from lakehouse_assets.text import tokens as tk
 from lakehouse_assets.transfer.blocks import Block, Warn, located, located_in
 from lakehouse_assets.transfer.casts import cast, unnamed
 from lakehouse_assets.transfer.delimited import read_csv
@@ -148,7 +147,7 @@ class Reading:
             given = tk.unquoted(columns.pop(name)) if block.objects else columns.pop(name).cast(pa.string())
             at = pc.index_in(dms.operations(name, given).fill_null("c"), pa.array(["c", "u", "d"]))
         kinds = pa.array(["+I", "+U", "-D"]).take(at)
-        columns[ROW_KIND] = texts.quoted(kinds) if block.objects else kinds
+        columns[ROW_KIND] = cells.quoted(kinds) if block.objects else kinds
         return replace(block, columns=columns, operation=name)
 
     def _columns(

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.decode import columns, numbers, texts
-from lakehouse_assets.cdc.decode import tokens as tk
 from lakehouse_assets.cdc.envelopes import csv
+from lakehouse_assets.text import cells as texts
+from lakehouse_assets.text import columns, numbers
+from lakehouse_assets.text import tokens as tk
 from lakehouse_assets.transfer import moments
 from lakehouse_assets.transfer.blocks import Block, Warn, located_in
 from lakehouse_assets.transfer.casts import given_texts
@@ -55,7 +56,7 @@ class _Guess:
     name: str
     dates: moments.Moments
     warn: Warn
-    known: columns.Column | None = None
+    known: columns.TypedColumn | None = None
     described: Field | None = None
     styles: set[str] | None = dataclasses.field(
         default_factory=set
@@ -133,12 +134,16 @@ class _Guess:
             raise tk.BadRow(
                 0, f"it is {given} here, and not in an earlier file. Declare the column as STRING"
             )
-        self.known, self.described, self.styles = columns.Column(name, kind), self.described or field, None
+        self.known, self.described, self.styles = (
+            columns.TypedColumn(name, kind),
+            self.described or field,
+            None,
+        )
 
     def _json(self, tokens: pa.Array) -> None:
         kinds = tk.kinds(tokens)
         if (kinds >= tk.OBJECT).any() or (self.known and self.known.type == VARIANT):
-            self.known = columns.Column(self.name, VARIANT)
+            self.known = columns.TypedColumn(self.name, VARIANT)
             return
         if (kinds == tk.NUMBER).any() or (self.known and self.known.type.kind not in _KINDS):
             kinds[tk.mask(pc.is_in(tokens, numbers.NOT_FINITE))] = tk.NUMBER

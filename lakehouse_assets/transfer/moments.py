@@ -9,8 +9,9 @@ from datetime import UTC, datetime
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.decode import texts, values
-from lakehouse_assets.cdc.decode import tokens as tk
+from lakehouse_assets.text import cells as texts
+from lakehouse_assets.text import tokens as tk
+from lakehouse_assets.text import values
 from storage_core.errors import InvalidInput
 from storage_core.types.datatypes import Type
 

@@ -1,24 +1,11 @@
 """Kafka Connect's schemas: the column type for each, and how its values are spelled in JSON."""
 
-from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Literal
 
 import msgspec
 
+from lakehouse_assets.text.shapes import MAX_DIGITS, Shape
 from storage_core.types.datatypes import BYTES, MAX_NESTING, STRING, Field, Type
-
-MAX_DIGITS = 38
-
-
-@dataclass(frozen=True)
-class Shape:
-    """What a schema says of a value. `digits` is a decimal's scale, or the fraction digits of a time unit."""
-
-    type: Type
-    spelling: Literal["plain", "decimal", "scaled", "days", "instant", "time", "json"] = "plain"
-    digits: int = 0
-    children: dict[str, "Shape"] = field(default_factory=dict)
 
 
 class _Schema(msgspec.Struct):

@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.decode.columns import Column
-from lakehouse_assets.cdc.decode.connect import SCALED, Shape
+from lakehouse_assets.cdc.decode.connect import SCALED
+from lakehouse_assets.text import tokens as tk
+from lakehouse_assets.text.columns import TypedColumn
+from lakehouse_assets.text.shapes import Shape
 
 _SCALED = r'^\{ ?"scale": ?-?\d+, ?"value": ?"[A-Za-z0-9+/]+=*" ?\}$'
 _BASE64 = (
@@ -40,7 +41,7 @@ _UNITS = {"TIMESTAMP(3)": 86_400e3, "TIMESTAMP(6)": 86_400e6, "TIMESTAMP(9)": 86
 _OR_SCHEMAS = "Later messages tell their types if the connector has value.converter.schemas.enable=true"
 
 
-def shape_of(tokens: pa.Array, known: Column | None, *, base64: bool) -> Shape | None:
+def shape_of(tokens: pa.Array, known: TypedColumn | None, *, base64: bool) -> Shape | None:
     """What a schema would say of a column, as far as its values or the user tell."""
     objects = tk.kinds(tokens) == tk.OBJECT
     if objects.any() and pc.all(pc.match_substring_regex(tokens, _SCALED)).as_py():

@@ -15,15 +15,16 @@ import pyarrow.compute as pc
 
 from lakehouse_assets.cdc.changes import order
 from lakehouse_assets.cdc.changes.unfit import text_column
-from lakehouse_assets.cdc.decode import encodings, limits, renames, values
-from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.decode.columns import BIGINT, Column, choose, common
-from lakehouse_assets.cdc.decode.connect import Shape
-from lakehouse_assets.cdc.decode.messages import Dialect, Message, Spelled
-from lakehouse_assets.cdc.decode.numbers import MEND
+from lakehouse_assets.cdc.decode import encodings, limits, renames
+from lakehouse_assets.cdc.decode.messages import Dialect, Message
 from lakehouse_assets.cdc.decode.renames import Rename, final_name
 from lakehouse_assets.cdc.decode.stamps import COLUMNS, Log, stamps_of
 from lakehouse_assets.cdc.shaping.rows import Shaping
+from lakehouse_assets.text import tokens as tk
+from lakehouse_assets.text import values
+from lakehouse_assets.text.columns import BIGINT, Spelled, TypedColumn, choose, common
+from lakehouse_assets.text.numbers import MEND
+from lakehouse_assets.text.shapes import Shape
 from storage_core.errors import suggest
 from storage_core.format.schema import DELETE, INSERT, KEY_PREFIX, KIND, ROW_KIND, SEQUENCE, UPDATE_AFTER
 from storage_core.types.datatypes import STRING, TEXTS
@@ -48,7 +49,7 @@ class Layout:
     """What is known of a table before its messages are read. `columns` go by case-folded name."""
 
     key: tuple[str, ...] = ()
-    columns: dict[str, Column] = field(default_factory=dict)
+    columns: dict[str, TypedColumn] = field(default_factory=dict)
     renames: tuple[Rename, ...] = ()
     defaulted: frozenset[str] = frozenset()  # the case-folded names of the columns that have a default
 
@@ -375,7 +376,7 @@ def _take_out_unfit(group: _Group, layout: Layout) -> int:
 
 
 @contextmanager
-def _about(group: _Group, name: str, known: Column | None) -> Iterator[None]:
+def _about(group: _Group, name: str, known: TypedColumn | None) -> Iterator[None]:
     try:
         with tk.rows_of(group.rows, f"column {name!r}: "):
             yield
@@ -385,8 +386,8 @@ def _about(group: _Group, name: str, known: Column | None) -> Iterator[None]:
         raise
 
 
-def _choose_all(groups: list[_Group], layout: Layout, dialect: Dialect) -> dict[str, Column]:
-    chosen: dict[str, Column] = {}
+def _choose_all(groups: list[_Group], layout: Layout, dialect: Dialect) -> dict[str, TypedColumn]:
+    chosen: dict[str, TypedColumn] = {}
     # A type that a later group widened may need widening again for an earlier group's values.
     for _ in range(2 if len(groups) > 1 else 1):
         for group in sorted(groups, key=lambda group: (group.ops == DELETE).all()):
@@ -402,11 +403,11 @@ def _choose_all(groups: list[_Group], layout: Layout, dialect: Dialect) -> dict[
                         chosen[folded] = column
     for name in (name for group in groups for name in group.unfit):
         own = text_column(chosen[name.casefold()].name if name.casefold() in chosen else name)
-        chosen.setdefault(own.casefold(), layout.columns.get(own.casefold()) or Column(own, STRING))
+        chosen.setdefault(own.casefold(), layout.columns.get(own.casefold()) or TypedColumn(own, STRING))
     return chosen
 
 
-def _choose(name: str, spelled: Spelled, known: Column | None, dialect: Dialect) -> Column | None:
+def _choose(name: str, spelled: Spelled, known: TypedColumn | None, dialect: Dialect) -> TypedColumn | None:
     try:
         return choose(name, spelled.tokens, spelled.shape, known)
     except tk.BadRow as bad:
@@ -415,7 +416,7 @@ def _choose(name: str, spelled: Spelled, known: Column | None, dialect: Dialect)
         raise
 
 
-def _typed(group: _Group, columns: dict[str, Column]) -> pa.Table:
+def _typed(group: _Group, columns: dict[str, TypedColumn]) -> pa.Table:
     arrays = {order.OP: pa.array(group.ops, pa.int8())}
     if group.partial.any():
         arrays[order.PARTIAL] = pa.array(group.partial)

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.decode import numbers, texts, times
-from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.decode.connect import MAX_DIGITS, Shape
+from lakehouse_assets.text import cells, numbers, times
+from lakehouse_assets.text import tokens as tk
+from lakehouse_assets.text.shapes import MAX_DIGITS, Shape
 from storage_core.types.datatypes import FLOATS, INTEGERS, Type
 
 _NOT_FINITE = {"nan": "NaN", "infinity": "Infinity", "-infinity": "-Infinity"}
@@ -28,7 +28,7 @@ def beyond(tokens: pa.Array, shape: Shape | None, to: Type, *, fixed: bool) -> p
     if to.kind not in (*INTEGERS, *FLOATS, "DECIMAL") or (to.kind in INTEGERS and (fixed or shape)):
         return pa.nulls(len(tokens), pa.string())
     plain = pc.ascii_trim(numbers.decoded(tokens, shape, to), '"')
-    figures = tk.only(plain, tk.mask(pc.match_substring_regex(plain, texts.NUMBER)))
+    figures = tk.only(plain, tk.mask(pc.match_substring_regex(plain, cells.NUMBER)))
     named = pa.array(_NOT_FINITE.values()).take(
         pc.index_in(pc.ascii_lower(plain), pa.array(_NOT_FINITE.keys()))
     )

@@ -1,15 +1,15 @@
 """A change as every format gives it, and the ways in which formats differ in spelling a row."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 import pyarrow as pa
 from msgspec import Raw
 
-from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.decode.columns import Column
-from lakehouse_assets.cdc.decode.connect import Shape
+from lakehouse_assets.text import tokens as tk
+from lakehouse_assets.text.columns import Spelled, TypedColumn
+from lakehouse_assets.text.shapes import Shape
 
 Long = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
@@ -61,15 +61,6 @@ class Message(msgspec.Struct, gc=False):
     transaction: _Transaction | None = None
 
 
-class Spelled(NamedTuple):
-    """A column's values as Debezium's JSON would have them, and what is then known of the column."""
-
-    tokens: pa.Array
-    shape: Shape | None
-    known: Column | None
-    warning: str | None = None
-
-
 class Dialect:
     """How a format spells rows. By itself: as JSON objects without a schema.
 
@@ -92,12 +83,12 @@ class Dialect:
         """Each row's kind, or -1, by a column of its own, which this takes out of `tokens`."""
         return None
 
-    def arrange(self, tokens: dict[str, pa.Array], columns: Mapping[str, Column]) -> dict[str, pa.Array]:
+    def arrange(self, tokens: dict[str, pa.Array], columns: Mapping[str, TypedColumn]) -> dict[str, pa.Array]:
         """The tokens under the names of the columns that are to hold them, given the known ones."""
         return tokens
 
     def respell(
-        self, schema: bytes, name: str, tokens: pa.Array, shape: Shape | None, known: Column | None
+        self, schema: bytes, name: str, tokens: pa.Array, shape: Shape | None, known: TypedColumn | None
     ) -> Spelled:
         """One column's values, ready to be given a type."""
         return Spelled(tokens, shape, known)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.decode.connect import Shape
+from lakehouse_assets.text import tokens as tk
+from lakehouse_assets.text.shapes import Shape
 
 FOR_EVER = 2**63 - 1
 

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from lakehouse_assets.cdc.changes import order
 from lakehouse_assets.cdc.decode.messages import NO_SOURCE, Message, Source
-from lakehouse_assets.cdc.decode.tokens import Ints
+from lakehouse_assets.text.tokens import Ints
 
 # The kinds of change. READ is a snapshot's row from a connector that does not say which kind of snapshot.
 CHANGE, READ, SNAPSHOT, FIRST_OF_SNAPSHOT = range(4)

@@ -18,15 +18,15 @@ from numpy.typing import NDArray
 
 from lakehouse_assets.cdc.changes.letter_case import second_column
 from lakehouse_assets.cdc.changes.unfit import owner_of, text_column
-from lakehouse_assets.cdc.decode import numbers
-from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.decode.columns import BIGINT, DOUBLE, Column
-from lakehouse_assets.cdc.decode.connect import Shape
-from lakehouse_assets.cdc.decode.messages import Dialect, Long, Message, Source, Spelled
+from lakehouse_assets.cdc.decode.messages import Dialect, Long, Message, Source
 from lakehouse_assets.cdc.envelopes.debezium import orphaned, why_no_change
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser, json_messages, members
 from lakehouse_assets.cdc.envelopes.pieces import Records
 from lakehouse_assets.cdc.spec import Origin
+from lakehouse_assets.text import numbers
+from lakehouse_assets.text import tokens as tk
+from lakehouse_assets.text.columns import BIGINT, DOUBLE, Spelled, TypedColumn
+from lakehouse_assets.text.shapes import Shape
 from storage_core.types.datatypes import BYTES, STRING, TEXTS, Type
 
 _ID = "_id"
@@ -75,7 +75,7 @@ _DECODE = msgspec.json.Decoder(_Event | None).decode
 class _Documents(Dialect):
     adaptive = True
 
-    def arrange(self, tokens: dict[str, pa.Array], columns: Mapping[str, Column]) -> dict[str, pa.Array]:
+    def arrange(self, tokens: dict[str, pa.Array], columns: Mapping[str, TypedColumn]) -> dict[str, pa.Array]:
         arranged = _cases_apart(tokens, columns)
         for name, own in list(arranged.items()):
             if name == _ID or not (unfit := _unfit(own, columns.get(name.casefold()))).any():
@@ -89,7 +89,7 @@ class _Documents(Dialect):
         return arranged
 
     def respell(
-        self, schema: bytes, name: str, tokens: pa.Array, shape: Shape | None, known: Column | None
+        self, schema: bytes, name: str, tokens: pa.Array, shape: Shape | None, known: TypedColumn | None
     ) -> Spelled:
         if name == _ID:
             return _identities(tokens, known)
@@ -104,7 +104,7 @@ class _Documents(Dialect):
         return Spelled(values, _SHAPES.get(int(kinds[kinds.astype(bool).argmax()])), known)
 
 
-def _cases_apart(tokens: dict[str, pa.Array], columns: Mapping[str, Column]) -> dict[str, pa.Array]:
+def _cases_apart(tokens: dict[str, pa.Array], columns: Mapping[str, TypedColumn]) -> dict[str, pa.Array]:
     """One column for a name in any letter case, and a second where one document has two spellings."""
     stored = {_ID, *(column.name for column in columns.values())}
     first: dict[str, str] = {}
@@ -129,7 +129,7 @@ def _kinds(tokens: pa.Array) -> NDArray[np.int8]:
     return kinds
 
 
-def _unfit(tokens: pa.Array, known: Column | None) -> tk.Mask:
+def _unfit(tokens: pa.Array, known: TypedColumn | None) -> tk.Mask:
     """The values that a column cannot hold. Messages cannot be loaded again, so a column keeps its type."""
     kinds, wanted = _kinds(tokens), _KIND_OF_TYPE.get(known.type.kind) if known else None
     unfit = np.zeros(len(tokens), bool)
@@ -210,13 +210,13 @@ def _from_key(key: bytes) -> str | None:
         return None
 
 
-def _identities(tokens: pa.Array, known: Column | None) -> Spelled:
+def _identities(tokens: pa.Array, known: TypedColumn | None) -> Spelled:
     """Integers while all are. Otherwise text in which ids of different types never meet."""
     whole = pc.replace_substring_regex(tokens, r'^\{"\$number(?:Long|Int)":"(-?\d+)"\}$', r"\1")
     others = tk.mask(pc.invert(pc.match_substring_regex(whole, r"^-?(0|[1-9]\d*)$")))
     if known is None or known.state == "guess":
         texts = others.any() or (known is not None and known.type == STRING)
-        known = replace(known or Column(_ID, BIGINT, textual=True), type=STRING if texts else BIGINT)
+        known = replace(known or TypedColumn(_ID, BIGINT, textual=True), type=STRING if texts else BIGINT)
     if known.type.kind not in TEXTS:
         tk.refuse(
             tokens, others, f"is no integer, but `_id` is {known.type}. Declare it as STRING in a new table"

@@ -10,15 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Raw
 
-from lakehouse_assets.cdc.decode import texts
-from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.decode.columns import Column
-from lakehouse_assets.cdc.decode.connect import MAX_DIGITS, Shape
-from lakehouse_assets.cdc.decode.messages import Dialect, Long, Message, Source, Spelled
+from lakehouse_assets.cdc.decode.messages import Dialect, Long, Message, Source
 from lakehouse_assets.cdc.envelopes import ddl
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser, json_messages, mistaken
 from lakehouse_assets.cdc.envelopes.pieces import Records
 from lakehouse_assets.cdc.spec import Origin
+from lakehouse_assets.text import cells
+from lakehouse_assets.text import tokens as tk
+from lakehouse_assets.text.columns import Spelled, TypedColumn
+from lakehouse_assets.text.shapes import MAX_DIGITS, Shape
 from storage_core.types.datatypes import BYTES, FLOATS, INTEGERS, STRING, Type
 
 _OPS = {"INSERT": "c", "INIT": "c", "UPDATE": "u", "DELETE": "d"}
@@ -57,7 +57,7 @@ class _MySQLText(Dialect):
         return _shapes(schema)
 
     def respell(
-        self, schema: bytes, name: str, tokens: pa.Array, shape: Shape | None, known: Column | None
+        self, schema: bytes, name: str, tokens: pa.Array, shape: Shape | None, known: TypedColumn | None
     ) -> Spelled:
         is_text = tk.kinds(tokens) == tk.TEXT
         if shape is None or not is_text.any():
@@ -66,12 +66,12 @@ class _MySQLText(Dialect):
         values = tk.unquoted(tk.only(tokens, is_text))
         if kind in (*INTEGERS, *FLOATS, "DECIMAL", "BOOLEAN"):
             values = pc.replace_substring_regex(values, r"^0+(\d)", r"\1")  # ZEROFILL, and the year 0000
-            values = tk.only(values, tk.mask(pc.match_substring_regex(values, texts.NUMBER)))
+            values = tk.only(values, tk.mask(pc.match_substring_regex(values, cells.NUMBER)))
         elif shape.type == BYTES:
-            values = texts.quoted(tk.each(values, _base64, pa.string(), "is not binary data in ISO 8859-1"))
+            values = cells.quoted(tk.each(values, _base64, pa.string(), "is not binary data in ISO 8859-1"))
         elif definition[:4].lower() in ("enum", "set(") and (labels := _LABELS.findall(definition)):
             spell = _label if definition[0] in "eE" else _labels
-            values = texts.quoted(tk.each(values, partial(spell, labels), pa.string(), "has no label"))
+            values = cells.quoted(tk.each(values, partial(spell, labels), pa.string(), "has no label"))
         else:
             return Spelled(tokens, shape, known)
         return Spelled(pc.coalesce(values, tokens), shape, known)

@@ -13,15 +13,16 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from msgspec import Raw
 
-from lakehouse_assets.cdc.decode import texts
-from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.decode.columns import Column
-from lakehouse_assets.cdc.decode.connect import Shape
-from lakehouse_assets.cdc.decode.messages import Message, Spelled
-from lakehouse_assets.cdc.envelopes import formulas, plain
+from lakehouse_assets.cdc.decode.messages import Message
+from lakehouse_assets.cdc.envelopes import plain
 from lakehouse_assets.cdc.envelopes.parser import BOM, Bad, Parsed, Parser
 from lakehouse_assets.cdc.envelopes.pieces import MAX_MESSAGE_BYTES, TOO_LONG, Records
 from lakehouse_assets.cdc.spec import Origin
+from lakehouse_assets.text import cells as texts
+from lakehouse_assets.text import formulas
+from lakehouse_assets.text import tokens as tk
+from lakehouse_assets.text.columns import Spelled, TypedColumn
+from lakehouse_assets.text.shapes import Shape
 from storage_core.errors import InvalidInput
 
 OPTIONS = tuple(
@@ -130,7 +131,7 @@ class _Cells(plain.Rows):
         return {name: texts.quoted(it) for name, it in named_columns(names, cells, _TITLE).items()}
 
     def respell(
-        self, schema: bytes, name: str, tokens: pa.Array, shape: Shape | None, known: Column | None
+        self, schema: bytes, name: str, tokens: pa.Array, shape: Shape | None, known: TypedColumn | None
     ) -> Spelled:
         if not schema.startswith(_TAGS):
             return super().respell(schema, name, tokens, shape, known)

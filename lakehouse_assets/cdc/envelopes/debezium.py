@@ -8,9 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from lakehouse_assets.cdc.decode.connect import Shape, row_shapes
+from lakehouse_assets.cdc.decode.connect import row_shapes
 from lakehouse_assets.cdc.decode.messages import NO_SOURCE, Dialect, Message, Source
-from lakehouse_assets.cdc.decode.tokens import NULL
 from lakehouse_assets.cdc.envelopes.parser import (
     BOM,
     Bad,
@@ -23,6 +22,8 @@ from lakehouse_assets.cdc.envelopes.parser import (
 )
 from lakehouse_assets.cdc.envelopes.pieces import Records
 from lakehouse_assets.cdc.spec import Origin
+from lakehouse_assets.text.shapes import Shape
+from lakehouse_assets.text.tokens import NULL
 
 OPS = frozenset("crudt")
 

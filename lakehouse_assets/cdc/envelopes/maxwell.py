@@ -7,11 +7,11 @@ from msgspec import Raw
 
 from lakehouse_assets.cdc.decode.messages import JSON, Long, Message, Source
 from lakehouse_assets.cdc.decode.stamps import NAMELESS
-from lakehouse_assets.cdc.decode.tokens import NULL
 from lakehouse_assets.cdc.envelopes import ddl
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser, json_messages, members, mistaken
 from lakehouse_assets.cdc.envelopes.pieces import Records
 from lakehouse_assets.cdc.spec import Origin
+from lakehouse_assets.text.tokens import NULL
 
 _OPS = {"insert": "c", "bootstrap-insert": "c", "update": "u", "delete": "d"}
 _PASSED = ("bootstrap-start", "bootstrap-complete", "heartbeat", "table-", "database-")

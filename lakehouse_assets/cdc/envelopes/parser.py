@@ -12,9 +12,9 @@ import msgspec
 
 from lakehouse_assets.cdc.decode.messages import Dialect, Message
 from lakehouse_assets.cdc.decode.renames import Rename
-from lakehouse_assets.cdc.decode.tokens import TOO_DEEP
 from lakehouse_assets.cdc.envelopes.pieces import MAX_MESSAGE_BYTES, TOO_LONG, Records
 from lakehouse_assets.cdc.spec import Origin, Routes
+from lakehouse_assets.text.tokens import TOO_DEEP
 
 BOM = b"\xef\xbb\xbf"
 AVRO = (

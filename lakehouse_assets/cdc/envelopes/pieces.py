@@ -6,8 +6,8 @@ A partition is treated as a file that only grows, whose size and offsets count m
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lakehouse_assets.cdc.decode.tokens import Ints
 from lakehouse_assets.cdc.spec import Origin
+from lakehouse_assets.text.tokens import Ints
 from storage_core.files.store import FileInfo
 
 MAX_MESSAGE_BYTES = 16 * 2**20

@@ -9,15 +9,15 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.decode import texts
-from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.decode.columns import Column
-from lakehouse_assets.cdc.decode.connect import Shape
-from lakehouse_assets.cdc.decode.messages import Dialect, Source, Spelled
-from lakehouse_assets.cdc.envelopes import dms, hive, plain
+from lakehouse_assets.cdc.decode.messages import Dialect, Source
+from lakehouse_assets.cdc.envelopes import plain
 from lakehouse_assets.cdc.envelopes.parser import Parsed, Parser
 from lakehouse_assets.cdc.envelopes.pieces import Records
 from lakehouse_assets.cdc.spec import Origin
+from lakehouse_assets.text import cells, dms, hive
+from lakehouse_assets.text import tokens as tk
+from lakehouse_assets.text.columns import Spelled, TypedColumn
+from lakehouse_assets.text.shapes import Shape
 from storage_core.errors import suggest
 
 OPTION = "operation-column"
@@ -76,14 +76,14 @@ class _Rows(plain.Rows):
             elif self.rows is plain.Json.dialect:
                 tokens[name] = hive.filled(tokens[name], value)
         if place.operation and (given := tokens.pop(place.operation, None)) is not None:
-            tokens["__op"] = texts.quoted(dms.operations(place.operation, tk.unquoted(given)))
+            tokens["__op"] = cells.quoted(dms.operations(place.operation, tk.unquoted(given)))
         elif place.operation and place.required:
             reason = f"the row lacks the {OPTION} {place.operation!r}. {suggest(place.operation, tokens)}"
             raise tk.BadTable(0, reason)
         return tokens
 
     def respell(
-        self, schema: bytes, name: str, tokens: pa.Array, shape: Shape | None, known: Column | None
+        self, schema: bytes, name: str, tokens: pa.Array, shape: Shape | None, known: TypedColumn | None
     ) -> Spelled:
         place, own = _unpacked(schema)
         value = place.folders.get(name)
@@ -91,12 +91,12 @@ class _Rows(plain.Rows):
             return self.rows.respell(own, name, tokens, shape, known)
         if known and known.stored:  # month=01 is a number, if an earlier folder has made the column one
             declared = replace(known, state="declared")
-            return texts.respell(name, tokens, declared, texts.Figures())._replace(known=known)
-        return texts.respell(name, tokens, known, texts.Figures())
+            return cells.respell(name, tokens, declared, cells.Figures())._replace(known=known)
+        return cells.respell(name, tokens, known, cells.Figures())
 
 
 def _token(value: str | None) -> pa.Scalar:
-    return texts.quoted(pa.array([value], pa.string()))[0]
+    return cells.quoted(pa.array([value], pa.string()))[0]
 
 
 def _unpacked(schema: bytes) -> tuple[_Place, bytes]:

@@ -10,14 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Raw
 
-from lakehouse_assets.cdc.decode import texts
-from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.decode.columns import Column
-from lakehouse_assets.cdc.decode.connect import Shape, row_shapes
-from lakehouse_assets.cdc.decode.messages import Dialect, Message, Source, Spelled
+from lakehouse_assets.cdc.decode.connect import row_shapes
+from lakehouse_assets.cdc.decode.messages import Dialect, Message, Source
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser, json_messages, members
 from lakehouse_assets.cdc.envelopes.pieces import Records
 from lakehouse_assets.cdc.spec import Origin
+from lakehouse_assets.text import cells
+from lakehouse_assets.text import tokens as tk
+from lakehouse_assets.text.columns import Spelled, TypedColumn
+from lakehouse_assets.text.shapes import Shape
 from storage_core.format.schema import DELETE, INSERT, ROW_KIND, UPDATE_AFTER
 
 BARE_KEY = b'"key"'  # the schema of a tombstone whose key is one value, as text
@@ -64,14 +65,14 @@ class Rows(Dialect):
         return found
 
     def respell(
-        self, schema: bytes, name: str, tokens: pa.Array, shape: Shape | None, known: Column | None
+        self, schema: bytes, name: str, tokens: pa.Array, shape: Shape | None, known: TypedColumn | None
     ) -> Spelled:
         """A bare key takes its column's type."""
         if schema != BARE_KEY:
             return Spelled(tokens, shape, known)
-        spelled = texts.respell(name, tokens, known, texts.Figures())
+        spelled = cells.respell(name, tokens, known, cells.Figures())
         if known is None and spelled.known:
-            return spelled._replace(known=Column(name, spelled.known.type, textual=True, weak=True))
+            return spelled._replace(known=TypedColumn(name, spelled.known.type, textual=True, weak=True))
         return spelled
 
 

@@ -10,16 +10,16 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from lakehouse_assets.cdc.decode import numbers
-from lakehouse_assets.cdc.decode.columns import common
-from lakehouse_assets.cdc.decode.connect import MAX_DIGITS, Shape
 from lakehouse_assets.cdc.decode.messages import Dialect, Message, Source
-from lakehouse_assets.cdc.decode.tokens import NULL, TOO_DEEP
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser
 from lakehouse_assets.cdc.envelopes.pieces import MAX_MESSAGE_BYTES, TOO_LONG, Records
 from lakehouse_assets.cdc.plugins import Change, Format, Record
 from lakehouse_assets.cdc.results import moment
 from lakehouse_assets.cdc.spec import Origin
+from lakehouse_assets.text import numbers
+from lakehouse_assets.text.columns import common
+from lakehouse_assets.text.shapes import MAX_DIGITS, Shape
+from lakehouse_assets.text.tokens import NULL, TOO_DEEP
 from storage_core.errors import InvalidInput
 from storage_core.format.snapshot import to_millis
 from storage_core.types.datatypes import BYTES, Type

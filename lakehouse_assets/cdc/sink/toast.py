@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from lakehouse_assets.cdc.changes import order
-from lakehouse_assets.cdc.decode.tokens import BadRow, Ints, Mask, mask
+from lakehouse_assets.text.tokens import BadRow, Ints, Mask, mask
 from storage_core.format.schema import DELETE, INSERT
 
 Lookup = Callable[[pa.Table, list[str]], pa.Table]

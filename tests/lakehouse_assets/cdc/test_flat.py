@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lakehouse_assets.cdc.decode import flat, tokens
+from lakehouse_assets.text import flat, tokens
 
 NAMES = ["a", "b", "a_long_name_é"]
 TEXTS = st.lists(st.sampled_from([*',": {}\\a', '"b":', ',"b":', ', "b": ']), max_size=4).map("".join)

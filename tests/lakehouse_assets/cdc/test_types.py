@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from lakehouse_assets.cdc import TableSpec
 from lakehouse_assets.cdc.decode import events
-from lakehouse_assets.cdc.decode.tokens import BadRow
 from lakehouse_assets.cdc.envelopes.debezium import Debezium
 from lakehouse_assets.cdc.envelopes.pieces import Records
 from lakehouse_assets.cdc.sink.messages.target import declared_layout
+from lakehouse_assets.text.tokens import BadRow
 from tests.support.changes import Number, decimal, logical, message
 
 UTC = dt.UTC

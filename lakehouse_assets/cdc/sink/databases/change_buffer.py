@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_assets.cdc.changes import order, unfit
-from lakehouse_assets.cdc.decode.tokens import BadRow, Ints, Mask, mask
 from lakehouse_assets.cdc.sink import rejects
 from lakehouse_assets.cdc.sink.databases import columns, keyless, toast, uniqueness
 from lakehouse_assets.cdc.sink.databases.compactor import Compactor
@@ -35,6 +34,7 @@ from lakehouse_assets.cdc.sources.database import (
     Truncated,
 )
 from lakehouse_assets.cdc.spec import qualified
+from lakehouse_assets.text.tokens import BadRow, Ints, Mask, mask
 from storage_core import Table
 from storage_core.engine import definition
 from storage_core.errors import InvalidInput, LakehouseError, Unavailable

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lakehouse_assets.cdc.decode.tokens import BadRow
 from lakehouse_assets.cdc.sink.databases.layout import Layout
 from lakehouse_assets.cdc.sources.database import Database, Decoded, Decoder
+from lakehouse_assets.text.tokens import BadRow
 from storage_core.errors import InvalidInput
 from storage_core.format.schema import DELETE, UPDATE_AFTER
 from storage_core.merge.key_order import find_keys

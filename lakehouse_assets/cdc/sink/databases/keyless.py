@@ -14,10 +14,10 @@ import pyarrow as pa
 
 from lakehouse_assets.cdc.changes import order
 from lakehouse_assets.cdc.changes.digest import COUNT, Digest
-from lakehouse_assets.cdc.decode.tokens import Ints
 from lakehouse_assets.cdc.sink.databases.mirror import MustReload
 from lakehouse_assets.cdc.sink.databases.spool import Pending
 from lakehouse_assets.cdc.sink.databases.uniqueness import running_counts
+from lakehouse_assets.text.tokens import Ints
 from storage_core import Table
 from storage_core.format.schema import DELETE
 from storage_core.merge.key_order import find_keys

@@ -10,7 +10,6 @@ import msgspec
 import pyarrow as pa
 
 from lakehouse_assets import engines
-from lakehouse_assets.cdc.decode.tokens import BadRow
 from lakehouse_assets.cdc.sink.databases import columns, keyless
 from lakehouse_assets.cdc.sink.databases.dropped import DroppedValues
 from lakehouse_assets.cdc.sink.databases.keys import check_keys, is_keyless, key_problem
@@ -22,6 +21,7 @@ from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.sources.database import Database, Position, Reading, SourceTable, Wanted
 from lakehouse_assets.cdc.sources.settings import Settings
 from lakehouse_assets.cdc.spec import Origin, excludes, qualified
+from lakehouse_assets.text.tokens import BadRow
 from storage_core.engine import Runner, Staged, WritePlan, definition
 from storage_core.errors import InvalidInput, LakehouseError, Unavailable
 from storage_core.types.datatypes import Field

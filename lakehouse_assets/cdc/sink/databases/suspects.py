@@ -18,13 +18,13 @@ import pyarrow.compute as pc
 from lakehouse_assets import checksums
 from lakehouse_assets.cdc.changes import order, unfit
 from lakehouse_assets.cdc.changes.digest import Digest, per_key
-from lakehouse_assets.cdc.decode.tokens import Mask
 from lakehouse_assets.cdc.sink.databases import keyless
 from lakehouse_assets.cdc.sink.databases.change_buffer import Intake, Tap
 from lakehouse_assets.cdc.sink.databases.current import conformed, rows_now
 from lakehouse_assets.cdc.sink.databases.layout import Layout
 from lakehouse_assets.cdc.sink.databases.mirror import MustReload
 from lakehouse_assets.cdc.sources.database import Column, Database, Decoded, ForeignKey, Position
+from lakehouse_assets.text.tokens import Mask
 from storage_core.engine import definition
 from storage_core.errors import InvalidInput
 from storage_core.expr.sql_text import identifier

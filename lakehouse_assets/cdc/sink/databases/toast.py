@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_assets.cdc.changes import order
-from lakehouse_assets.cdc.decode.tokens import Mask
 from lakehouse_assets.cdc.sink import toast
 from lakehouse_assets.cdc.sink.databases.spool import Pending
 from lakehouse_assets.cdc.sources.database import Decoded
+from lakehouse_assets.text.tokens import Mask
 from storage_core import Table
 from storage_core.format.schema import DELETE
 from storage_core.merge.key_order import find_keys

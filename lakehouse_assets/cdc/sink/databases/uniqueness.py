@@ -14,12 +14,12 @@ import pyarrow as pa
 from lakehouse_assets import checksums
 from lakehouse_assets.cdc.changes import order
 from lakehouse_assets.cdc.changes.digest import COUNT, Digest
-from lakehouse_assets.cdc.decode.tokens import Ints, Mask
 from lakehouse_assets.cdc.results import shown
 from lakehouse_assets.cdc.shaping.rows import Shaping
 from lakehouse_assets.cdc.sink.databases.mirror import MustReload
 from lakehouse_assets.cdc.sources.database import Database, Reading, SourceTable
 from lakehouse_assets.cdc.spec import TableSpec, qualified
+from lakehouse_assets.text.tokens import Ints, Mask
 from storage_core import Table
 from storage_core.errors import InvalidInput
 from storage_core.format.schema import DELETE, INSERT

@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from lakehouse_assets.cdc.changes import order
 from lakehouse_assets.cdc.decode.stamps import CHANGE, Stamps
-from lakehouse_assets.cdc.decode.tokens import BadRow
 from lakehouse_assets.cdc.sink.messages import duplicates, epochs
 from lakehouse_assets.cdc.sink.messages.epochs import Gap, Key, Places
 from lakehouse_assets.cdc.sink.messages.offsets import Head
@@ -20,6 +19,7 @@ from lakehouse_assets.cdc.sink.messages.target import Target
 from lakehouse_assets.cdc.sources.ledger import Mark
 from lakehouse_assets.cdc.sources.messages import Input
 from lakehouse_assets.cdc.spec import Origin, Routes
+from lakehouse_assets.text.tokens import BadRow
 from storage_core.errors import InvalidInput, NotFound, Unsupported
 from storage_core.files.store import FileInfo
 

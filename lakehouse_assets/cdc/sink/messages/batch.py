@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from lakehouse_assets.cdc.decode.columns import Column, merged
 from lakehouse_assets.cdc.decode.events import Layout
 from lakehouse_assets.cdc.envelopes.pieces import Piece
 from lakehouse_assets.cdc.sink import exclusions, rejects
@@ -20,6 +19,7 @@ from lakehouse_assets.cdc.sources.ledger import Ledger, Mark, entries_after
 from lakehouse_assets.cdc.sources.messages import Input, Listing, Plan
 from lakehouse_assets.cdc.spec import Origin
 from lakehouse_assets.scratch import Scratch
+from lakehouse_assets.text.columns import TypedColumn, merged
 from storage_core.engine import Staged, commit_write, plan_write
 from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, NotFound
 from storage_core.tasks import Runner, on_threads
@@ -324,7 +324,7 @@ class Batch:
 
 
 def _merged(layouts: list[Layout]) -> Layout:
-    columns: dict[str, Column] = {}
+    columns: dict[str, TypedColumn] = {}
     for layout in layouts:
         for folded, column in layout.columns.items():
             columns[folded] = merged(columns.get(folded, column), column)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from lakehouse_assets.cdc.decode.events import Events, Layout
-from lakehouse_assets.cdc.decode.tokens import BadRow, BadTable, Ints
+from lakehouse_assets.text.tokens import BadRow, BadTable, Ints
 
 Decode = Callable[[Ints, Layout], Events]
 

@@ -9,8 +9,8 @@ from collections import Counter
 import numpy as np
 
 from lakehouse_assets.cdc.decode.stamps import CHANGE, NAMELESS, SHARED, WAL, Stamps
-from lakehouse_assets.cdc.decode.tokens import Ints, Mask
 from lakehouse_assets.cdc.sink.messages.epochs import Places, is_of, numbered
+from lakehouse_assets.text.tokens import Ints, Mask
 
 
 def identifiable(stamps: Stamps) -> Mask:

@@ -14,7 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from lakehouse_assets.cdc.decode.stamps import CHANGE, FIRST_OF_SNAPSHOT, GTIDS, SNAPSHOT, WAL, Log, Stamps
-from lakehouse_assets.cdc.decode.tokens import BadTable, Ints, Mask
+from lakehouse_assets.text.tokens import BadTable, Ints, Mask
 
 ANY = "*"  # as a server: changes that were applied without regard to their logs, and are known by their steps
 

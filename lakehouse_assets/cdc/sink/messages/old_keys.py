@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_assets.cdc.changes import order
-from lakehouse_assets.cdc.decode.tokens import BadRow, Ints, Mask, mask
 from lakehouse_assets.cdc.sink.toast import Lookup
 from lakehouse_assets.cdc.spec import TableSpec
+from lakehouse_assets.text.tokens import BadRow, Ints, Mask, mask
 from storage_core import Table
 from storage_core.expr.sql_text import identifier, literal
 from storage_core.format.schema import DELETE, TableSchema

@@ -13,7 +13,6 @@ from lakehouse_assets.cdc.decode import events
 from lakehouse_assets.cdc.decode.events import Layout
 from lakehouse_assets.cdc.decode.renames import Rename
 from lakehouse_assets.cdc.decode.stamps import COLUMNS, Log
-from lakehouse_assets.cdc.decode.tokens import BadRow, BadTable, Ints, rows_of
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser
 from lakehouse_assets.cdc.envelopes.pieces import Piece, Reader, Records
 from lakehouse_assets.cdc.envelopes.plugged import Plugged
@@ -25,6 +24,7 @@ from lakehouse_assets.cdc.sources.ledger import Mark
 from lakehouse_assets.cdc.sources.messages import Input
 from lakehouse_assets.cdc.spec import Origin, Routes
 from lakehouse_assets.scratch import Scratch, Spilled
+from lakehouse_assets.text.tokens import BadRow, BadTable, Ints, rows_of
 from storage_core.errors import InvalidInput, LakehouseError
 from storage_core.files.store import FileInfo
 from storage_core.format.partitions import overlong_row

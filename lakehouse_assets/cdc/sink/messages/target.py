@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from lakehouse_assets.cdc.decode.columns import Column
 from lakehouse_assets.cdc.decode.events import Layout
 from lakehouse_assets.cdc.decode.renames import Rename
 from lakehouse_assets.cdc.results import Reporting, TableResult, moment
@@ -18,6 +17,7 @@ from lakehouse_assets.cdc.sink.messages.offsets import FILES, HEAD, MARKS, Head,
 from lakehouse_assets.cdc.sink.messages.read_task import Wanted
 from lakehouse_assets.cdc.sources.ledger import Ledger, Mark, overlaid
 from lakehouse_assets.cdc.spec import Origin, Routes, TableSpec, declared_fields, qualified
+from lakehouse_assets.text.columns import TypedColumn
 from storage_core import Catalog, Commit, Progress, Table
 from storage_core.engine import commit_write, definition, plan_write
 from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, Unsupported, suggest
@@ -286,5 +286,5 @@ def starting_ledgers(targets: Sequence[Target], known: Iterable[Ledger], routes:
     ]
 
 
-def _column(source: Field, state: Any) -> Column:
-    return Column(source.name, tables.bare(source.type), state, required=not source.type.nullable)
+def _column(source: Field, state: Any) -> TypedColumn:
+    return TypedColumn(source.name, tables.bare(source.type), state, required=not source.type.nullable)

@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 
 from lakehouse_assets.cdc.changes import order
 from lakehouse_assets.cdc.decode.stamps import Stamps
-from lakehouse_assets.cdc.decode.tokens import BadRow, mask
 from lakehouse_assets.cdc.sink import toast
 from lakehouse_assets.cdc.sink.messages import duplicates, epochs, old_keys
 from lakehouse_assets.cdc.sink.messages.advance import Advance
@@ -18,6 +17,7 @@ from lakehouse_assets.cdc.sink.messages.read_task import ReadTask
 from lakehouse_assets.cdc.sources.messages import Input
 from lakehouse_assets.cdc.spec import TableSpec
 from lakehouse_assets.scratch import Scratch, Spilled
+from lakehouse_assets.text.tokens import BadRow, mask
 from storage_core import Table
 from storage_core.engine import Staged, WritePlan
 from storage_core.errors import InvalidInput, LakehouseError, NotFound

@@ -12,12 +12,13 @@ from functools import partial
 
 import msgspec
 
-from lakehouse_assets.cdc.envelopes import choice, dms, hive
+from lakehouse_assets.cdc.envelopes import choice
 from lakehouse_assets.cdc.envelopes.pieces import Piece, Probe, Reader, Records
 from lakehouse_assets.cdc.sources.files import lines
 from lakehouse_assets.cdc.sources.files.source import Files
 from lakehouse_assets.cdc.sources.ledger import Entry, Ledger, Mark
 from lakehouse_assets.cdc.spec import Origin, Routes
+from lakehouse_assets.text import dms, hive
 from storage_core.errors import InvalidInput, LakehouseError
 from storage_core.files.store import FileInfo, Store
 from storage_core.tasks import on_threads

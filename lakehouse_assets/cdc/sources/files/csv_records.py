@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from lakehouse_assets.cdc.envelopes import dms
 from lakehouse_assets.cdc.envelopes.csv import Header, Style
 from lakehouse_assets.cdc.envelopes.parser import BOM
 from lakehouse_assets.cdc.envelopes.pieces import MAX_MESSAGE_BYTES, WHOLE_FILE, Piece, Probe, Reader, Records
 from lakehouse_assets.cdc.sources.files import lines
+from lakehouse_assets.text import dms
 from storage_core.errors import InvalidInput
 from storage_core.files.store import FileInfo, Store
 

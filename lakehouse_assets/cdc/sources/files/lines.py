@@ -12,9 +12,9 @@ from itertools import repeat
 import msgspec
 import numpy as np
 
-from lakehouse_assets.cdc.decode.tokens import Ints
 from lakehouse_assets.cdc.envelopes.parser import BOM
 from lakehouse_assets.cdc.envelopes.pieces import MAX_MESSAGE_BYTES, TOO_LONG, Piece, Probe, Reader
+from lakehouse_assets.text.tokens import Ints
 from storage_core.errors import InvalidInput, Unavailable, Unsupported
 from storage_core.files.store import FileInfo, Store
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from lakehouse_assets.cdc.envelopes import dms
+from lakehouse_assets.text import dms
 from storage_core.errors import NotFound
 from storage_core.files.store import FileInfo, Store
 

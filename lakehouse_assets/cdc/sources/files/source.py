@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 
-from lakehouse_assets.cdc.envelopes import choice, dms, hive
+from lakehouse_assets.cdc.envelopes import choice
 from lakehouse_assets.cdc.envelopes.choice import Formats
 from lakehouse_assets.cdc.envelopes.pieces import Piece, Reader, Records
 from lakehouse_assets.cdc.sources.files import csv_records, lines, planner
@@ -14,6 +14,7 @@ from lakehouse_assets.cdc.sources.files.lister import is_under, list_files, natu
 from lakehouse_assets.cdc.sources.ledger import Entry, Ledger
 from lakehouse_assets.cdc.sources.messages import Input, Listing, Plan
 from lakehouse_assets.cdc.spec import Routes
+from lakehouse_assets.text import dms, hive
 from storage_core.errors import InvalidInput, Unsupported
 from storage_core.files.store import FileInfo, Store
 

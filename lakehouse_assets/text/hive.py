@@ -6,8 +6,8 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.decode import texts
-from lakehouse_assets.cdc.decode import tokens as tk
+from lakehouse_assets.text import cells
+from lakehouse_assets.text import tokens as tk
 
 Folders = dict[str, str | None]
 
@@ -34,9 +34,9 @@ def filled(tokens: pa.Array, value: str | None) -> pa.Array:
     """The tokens of a JSON member that a folder names too, with the folder's value for rows that lack it."""
     if value is None or not tokens.null_count:
         return tokens
-    kinds, token = tk.kinds(tokens), texts.quoted(pa.array([value]))
+    kinds, token = tk.kinds(tokens), cells.quoted(pa.array([value]))
     if ((kinds == tk.NUMBER) | (kinds == tk.BOOLEAN)).any() and re.match(
-        f"{texts.NUMBER}|(true|false)$", value
+        f"{cells.NUMBER}|(true|false)$", value
     ):
         token = pa.array([value])
     return pc.coalesce(tokens, token[0])

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.decode import numbers, times
-from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.decode.connect import Shape
+from lakehouse_assets.text import numbers, times
+from lakehouse_assets.text import tokens as tk
+from lakehouse_assets.text.shapes import Shape
 from storage_core import variant
 from storage_core.errors import InvalidInput
 from storage_core.types.datatypes import BINARIES, FLOATS, INTEGERS, MAX_LENGTH, TEXTS, Type

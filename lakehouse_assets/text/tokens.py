@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from msgspec import Raw
 from numpy.typing import NDArray
 
-from lakehouse_assets.cdc.decode import flat
+from lakehouse_assets.text import flat
 
 MAX_COLUMNS = 2000
 MAX_DEPTH = 64

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.decode import tokens as tk
+from lakehouse_assets.text import tokens as tk
 
 OP = "Op"
 FULL_LOAD = 1

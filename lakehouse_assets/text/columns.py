@@ -1,14 +1,14 @@
 """Choosing each column's type, from what is declared, what is stored, and what the messages hold."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.decode import numbers, values
-from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.decode.connect import Shape
+from lakehouse_assets.text import numbers, values
+from lakehouse_assets.text import tokens as tk
+from lakehouse_assets.text.shapes import Shape
 from storage_core.types.datatypes import FLOATS, INTEGERS, STRING, TEXTS, Type, widens
 
 BIGINT, DOUBLE = numbers.BIGINT, Type("DOUBLE")
@@ -16,7 +16,7 @@ _INTEGER_DIGITS = dict(zip(INTEGERS, (3, 5, 10, 19), strict=True))
 
 
 @dataclass(frozen=True)
-class Column:
+class TypedColumn:
     """A column and its nullable type.
 
     A "declared" type never changes, and takes whatever converts to it. A "fixed" one never changes
@@ -34,19 +34,28 @@ class Column:
     weak: bool = False  # a guess that gives way to any other
 
 
-def choose(name: str, tokens: pa.Array, shape: Shape | None, known: Column | None) -> Column | None:
+class Spelled(NamedTuple):
+    """A column's values as Debezium's JSON would have them, and what is then known of the column."""
+
+    tokens: pa.Array
+    shape: Shape | None
+    known: TypedColumn | None
+    warning: str | None = None
+
+
+def choose(name: str, tokens: pa.Array, shape: Shape | None, known: TypedColumn | None) -> TypedColumn | None:
     """The column that holds these values and the known ones. None while nothing tells its type."""
     if known and known.state == "declared":
         return known
     if shape:
         if known is None:
-            return Column(name, shape.type)
+            return TypedColumn(name, shape.type)
         is_text = shape.spelling == "scaled" and known.type.kind in TEXTS
         wanted = known.type if is_text else common(known.type, shape.type)
     elif tokens.null_count == len(tokens):
         return known
     else:
-        known = known or Column(name, _first_guess(tokens))
+        known = known or TypedColumn(name, _first_guess(tokens))
         wanted = _holding(tokens, known)
     if wanted and known.state == "key" and widens(known.type, wanted) and wanted.kind not in FLOATS:
         return replace(known, type=wanted) if shape or wanted.kind in INTEGERS else known
@@ -63,7 +72,7 @@ def choose(name: str, tokens: pa.Array, shape: Shape | None, known: Column | Non
     )
 
 
-def merged(first: Column, later: Column) -> Column:
+def merged(first: TypedColumn, later: TypedColumn) -> TypedColumn:
     """One guess for two. Where types clash the first stands, and decoding again names what does not fit."""
     if first.weak != later.weak:
         return replace(later if first.weak else first, name=first.name)
@@ -117,7 +126,7 @@ def _first_guess(tokens: pa.Array) -> Type:
     return {tk.NUMBER: BIGINT, tk.BOOLEAN: Type("BOOLEAN")}.get(first, STRING)
 
 
-def _holding(tokens: pa.Array, known: Column) -> Type | None:
+def _holding(tokens: pa.Array, known: TypedColumn) -> Type | None:
     """The type that tokens without a schema need, given the column's type so far."""
     kind = known.type
     if kind.kind in TEXTS:

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.decode import numbers
-from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.decode.connect import Shape
+from lakehouse_assets.text import numbers
+from lakehouse_assets.text import tokens as tk
+from lakehouse_assets.text.shapes import Shape
 from storage_core.types.datatypes import Type
 
 _DIGITS = {"ms": 3, "us": 6, "ns": 9}

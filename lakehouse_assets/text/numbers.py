@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.decode.connect import MAX_DIGITS, Shape
+from lakehouse_assets.text import tokens as tk
+from lakehouse_assets.text.shapes import MAX_DIGITS, Shape
 from storage_core.types.datatypes import Type
 
 BIGINT = Type("BIGINT")

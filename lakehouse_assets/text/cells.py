@@ -7,9 +7,8 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.decode import tokens as tk
-from lakehouse_assets.cdc.decode.columns import BIGINT, Column
-from lakehouse_assets.cdc.decode.messages import Spelled
+from lakehouse_assets.text import tokens as tk
+from lakehouse_assets.text.columns import BIGINT, Spelled, TypedColumn
 from storage_core.types.datatypes import FLOATS, INTEGERS, STRING, TEXTS, Type
 
 NUMBER = r"^-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?$"
@@ -62,7 +61,7 @@ def quoted(texts: pa.Array) -> pa.Array:
     return pc.replace_with_mask(tokens, escaped, tk.from_raw(texts.filter(escaped).to_pylist()))
 
 
-def respell(name: str, tokens: pa.Array, known: Column | None, figures: Figures) -> Spelled:
+def respell(name: str, tokens: pa.Array, known: TypedColumn | None, figures: Figures) -> Spelled:
     """String tokens as those of the column's type. Without one: numbers or booleans if all of them are."""
     if tokens.null_count == len(tokens) or (known and known.type.kind in TEXTS and not known.weak):
         return Spelled(tokens, None, known)
@@ -75,10 +74,10 @@ def respell(name: str, tokens: pa.Array, known: Column | None, figures: Figures)
     if texts.null_count == len(texts):
         if known and not known.weak:
             return Spelled(given, None, known)
-        return Spelled(tokens, None, known or Column(name, STRING, textual=True, weak=True))
+        return Spelled(tokens, None, known or TypedColumn(name, STRING, textual=True, weak=True))
     kind, values, warning = _guessed(given, texts, folded, figures)
     if known is None or known.weak:
-        known = Column(known.name if known else name, kind, textual=True)
+        known = TypedColumn(known.name if known else name, kind, textual=True)
     elif not known.textual:
         return Spelled(_converted(given, texts, folded, known, figures), None, known)
     elif kind != (BIGINT if known.type.kind in _NUMERIC else known.type):
@@ -128,7 +127,7 @@ def _check_points(tokens: pa.Array, numbers: pa.Array, figures: Figures) -> None
 
 
 def _converted(
-    tokens: pa.Array, texts: pa.Array, folded: pa.Array, known: Column, figures: Figures
+    tokens: pa.Array, texts: pa.Array, folded: pa.Array, known: TypedColumn, figures: Figures
 ) -> pa.Array:
     """What does not convert stays text, which reading it then refuses by name."""
     if known.type.kind in _NUMERIC:

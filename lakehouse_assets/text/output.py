@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.envelopes import formulas
+from lakehouse_assets.text import formulas
 from storage_core import variant
 from storage_core.format.schema import ROW_KIND
 from storage_core.types.datatypes import is_any_binary, is_any_list, is_any_text, is_variant
