@@ -18,9 +18,8 @@ if TYPE_CHECKING:
     from lakehouse_assets.orchestration.declarations import Discover, In, Table
     from lakehouse_assets.orchestration.definitions import definitions
     from lakehouse_assets.orchestration.io_manager import LakehouseIOManager
+    from lakehouse_assets.orchestration.maintenance.policy import Tags, maintenance
     from lakehouse_assets.orchestration.resource import Lakehouse
-    from lakehouse_assets.orchestration.upkeep.policy import maintenance
-    from lakehouse_assets.upkeep.policy import Tags
 
 __all__ = [
     "Discover",
@@ -48,14 +47,14 @@ _MODULES = {
     "LakehouseComponent": "orchestration.component",
     "LakehouseIOManager": "orchestration.io_manager",
     "Table": "orchestration.declarations",
-    "Tags": "upkeep.policy",
+    "Tags": "orchestration.maintenance.policy",
     "cdc_sync": "orchestration.assets.sync",
     "data_changed": "orchestration.conditions",
     "definitions": "orchestration.definitions",
     "external_table": "orchestration.assets.external",
     "lookup_index": "orchestration.assets.index",
     "lookup_join": "joins",
-    "maintenance": "orchestration.upkeep.policy",
+    "maintenance": "orchestration.maintenance.policy",
     "materialized_table": "orchestration.assets.materialized",
     "table": "orchestration.assets.table",
 }

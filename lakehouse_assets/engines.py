@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 Used = Literal["spark", "threads"]
 Sessions = Callable[[], "SparkSession"]
 
+# Threads get through about this much in the time that a JVM needs to start and run its first job.
+AUTO_BYTES = 256 * 2**20
+
 
 def choose(engine: str, *, large: bool, spark: Sessions | None, doing: str) -> tuple[Used, Runner]:
     """The engine for some work, and its runner. `spark` is called only if Spark is chosen.
@@ -33,3 +36,15 @@ def choose(engine: str, *, large: bool, spark: Sessions | None, doing: str) -> t
             raise
         return "threads", on_threads
     return "spark", spark_runner(session, description=doing)
+
+
+def by_size(
+    engine: str, spark: Sessions | None, threads: Runner = on_threads
+) -> Callable[[int, str], tuple[Used, Runner]]:
+    """`choose` for work whose size is known only later. The result takes its bytes and its description."""
+
+    def chosen(size: int, doing: str) -> tuple[Used, Runner]:
+        used, runner = choose(engine, large=size >= AUTO_BYTES, spark=spark, doing=doing)
+        return used, runner if used == "spark" else threads
+
+    return chosen

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from fnmatch import fnmatchcase
 from typing import Literal, cast, get_args
 
 from storage_core.errors import InvalidInput, suggest
@@ -12,8 +13,6 @@ from storage_core.format import option_values
 Duration = str | timedelta
 Engine = Literal["spark", "threads", "auto"]
 Names = str | Sequence[str]
-
-_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def wrong(owner: str, field: str, problem: str) -> InvalidInput:
@@ -50,15 +49,6 @@ def size(owner: str, field: str, value: str | int) -> int:
         return option_values.size(str(value))
     except ValueError:
         raise wrong(owner, field, f"must be a size such as '500mb', not {value!r}.") from None
-
-
-def spell(span: timedelta) -> str:
-    """A duration in its largest whole unit, as `duration` reads it."""
-    seconds = max(round(span.total_seconds()), 0)
-    return next(
-        (f"{seconds // size}{unit}" for unit, size in _SECONDS.items() if seconds and seconds % size == 0),
-        "0s",
-    )
 
 
 def some(number: int, noun: str, plural: str | None = None) -> str:
@@ -101,6 +91,11 @@ def table_name(owner: str, field: str, value: str) -> str:
     ):
         raise wrong(owner, field, f"must name a table as 'database.table', not {value!r}.")
     return value
+
+
+def matches(name: str, patterns: Collection[str]) -> bool:
+    """Whether a table is one of some names, or fits one of some patterns such as 'ods.*'."""
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def identifier(owner: str, field: str, value: str) -> str:

@@ -9,11 +9,9 @@ import msgspec
 
 from storage_core import Catalog, NotFound, Table
 from storage_core.engine import history_of
+from storage_core.history.consumers import READER as READER  # noqa: PLC0414
 from storage_core.history.history import History
 from storage_core.history.view import View
-
-# Begins the name of each consumer that holds a reader's last snapshot.
-READER = "reader."
 
 
 class Seen(msgspec.Struct, frozen=True, array_like=True):

@@ -1,23 +1,17 @@
 """Plans, tasks and commits, for the packages of this project that distribute work. Not a public interface."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from storage_core.datafiles.paths import Path
 from storage_core.errors import about
-from storage_core.format.options import Options
-from storage_core.format.partitions import describe
 from storage_core.format.schema import TableSchema
 from storage_core.history.carried import Progress
 from storage_core.history.commit import Commit, summed
 from storage_core.history.history import History
-from storage_core.maintenance.expiry import Cleanup, Supposed, expire_snapshots, retention
-from storage_core.maintenance.hash_indexes import rebuild_damaged
-from storage_core.maintenance.orphans import remove_orphan_files
-from storage_core.maintenance.partitions import old_partitions
-from storage_core.maintenance.references import Outlook
-from storage_core.maintenance.tag_policy import TagChanges, due_snapshot, maintain_tags
+from storage_core.maintenance.compaction import Backlog
+from storage_core.maintenance.policy import COMPACT_AT, TAG_PERIODS, Policy, PolicyOptions, TagSchedule
+from storage_core.maintenance.steps import Compacted, EngineChoice, Expired, Maintenance, Tagged, threads_only
 from storage_core.read import changes, scan
 from storage_core.read.changes import ChangePlan
 from storage_core.read.scan import Scan
@@ -32,31 +26,34 @@ from storage_core.write.plan import Routing, WritePlan
 from storage_core.write.stager import Staged
 
 __all__ = [
+    "COMPACT_AT",
     "POSITION",
+    "TAG_PERIODS",
+    "Backlog",
     "ChangePlan",
-    "Outlook",
+    "Compacted",
+    "EngineChoice",
+    "Expired",
+    "Maintenance",
+    "Policy",
     "Routing",
     "Runner",
     "Scan",
     "Split",
     "SplitReader",
     "Staged",
-    "Supposed",
+    "TagSchedule",
+    "Tagged",
     "WritePlan",
     "cast_columns",
     "commit_write",
     "definition",
     "history_of",
-    "mend",
+    "maintenance_of",
     "on_threads",
     "plan_changes",
     "plan_scan",
     "plan_write",
-    "preview_expiry",
-    "preview_orphans",
-    "preview_partitions",
-    "preview_tags",
-    "retention",
     "summed",
     "widen_key",
 ]
@@ -145,50 +142,12 @@ def widen_key(table: Table, types: Mapping[str, Type], *, runner: Runner = on_th
         widen.widen_key(history_of(table), types, runner)
 
 
-def mend(table: Table, *, runner: Runner = on_threads) -> None:
-    """What a full compaction does first: finish widening a key, and build damaged hash indexes again."""
-    with about(table.name):
-        widen.finish_widening(history_of(table), runner)
-        rebuild_damaged(history_of(table))
-
-
-def preview_expiry(
+def maintenance_of(
     table: Table,
-    overrides: Mapping[str, str],
-    supposed: Supposed,
+    policy: PolicyOptions | None = None,
     *,
-    retain_last: int | None = None,
-    older_than: timedelta | None = None,
-) -> Cleanup:
-    """What `Table.expire_snapshots` would do under these options, after what is supposed."""
-    with about(table.name):
-        return expire_snapshots(
-            history_of(table), retain_last, older_than, dry_run=True, overrides=overrides, supposed=supposed
-        )
-
-
-def preview_orphans(table: Table, older_than: timedelta | None, tags: Outlook, expired: Cleanup) -> list[str]:
-    """What `Table.remove_orphan_files` would delete after these changes of tags, and this expiry."""
-    history, floor = history_of(table), max(expired.snapshots, default=-1) + 1
-    with about(table.name):
-        outlook = replace(tags, branch=history.layout.branch, floor=floor)
-        return sorted(
-            {*remove_orphan_files(history, older_than, dry_run=True, outlook=outlook).files}
-            - {*expired.files}
-        )
-
-
-def preview_partitions(table: Table) -> list[str]:
-    """The partitions that `Table.expire_partitions` would drop."""
-    with about(table.name):
-        view = history_of(table).current()
-        return sorted(describe(partition, view.schema) for partition in old_partitions(view)[1])
-
-
-def preview_tags(table: Table, overrides: Mapping[str, str]) -> tuple[TagChanges, Outlook]:
-    """What `Table.maintain_tags` would do under these options, and what that means for the files in use."""
-    with about(table.name):
-        history, options = history_of(table), Options({**definition(table).options.raw, **overrides})
-        changes = maintain_tags(history, options, dry_run=True)
-        tagged = due_snapshot(history, options) if changes.created else None
-        return changes, Outlook(tagged=[tagged] if tagged else [], tags_deleted=changes.deleted)
+    dry_run: bool = False,
+    engine: EngineChoice = threads_only,
+) -> Maintenance:
+    """The steps of a table's maintenance, under the options of a `Policy`."""
+    return Maintenance(history_of(table), policy or {}, dry_run, engine)

@@ -51,8 +51,7 @@ def levels(
       lakehouse levels shop.orders --by bucket --where "day = '2025-01-31'"
     """
     version = arguments.version(snapshot, tag, timestamp)
-    from lakehouse_assets.upkeep.crowding import crowding
-    from storage_core.engine import history_of
+    from storage_core.engine import history_of, maintenance_of
     from storage_core.read.scan import buckets_where, partition_filter
 
     table = arguments.existing(warehouse).table(name)
@@ -77,7 +76,9 @@ def levels(
     say("")
     report([*shown, "share"], (it | {"share": _bar(it["bytes"], largest, total)} for it in records), output)
     runs = [_runs(view, bucket) or 0 for bucket in buckets]
-    due = None if any(it is not None for it in version.values()) else crowding(table, where=where)
+    due = (
+        None if any(it is not None for it in version.values()) else maintenance_of(table).backlog(where=where)
+    )
     say("")
     if view.schema.primary_key:
         say(f"Sorted runs in a bucket: {sum(runs) / len(runs):.1f} on average, {max(runs)} at most.")

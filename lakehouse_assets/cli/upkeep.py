@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import asdict
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -28,6 +28,10 @@ from lakehouse_assets.cli.duties import Duty, outcome
 from lakehouse_assets.cli.output import Format, complain
 from lakehouse_assets.cli.progress import Meter
 from lakehouse_assets.cli.report import Record
+
+if TYPE_CHECKING:
+    from storage_core import Table
+    from storage_core.engine import Maintenance, Policy
 
 _COMPACTED = ("files_compacted", "bytes_compacted", "files_reshredded", "engine")
 _TAGGED = ("tags_created", "tags_deleted")
@@ -81,15 +85,12 @@ def compact(
       lakehouse compact
       lakehouse compact shop.orders --full --where "day < '2025-01-01'"
     """
-    from lakehouse_assets.upkeep import chores
 
     catalog = existing(warehouse)
 
     def work(name: str, dry: bool, meter: Meter) -> Record:
-        table, how = catalog.table(name), _how(engine, dry)
-        return _record(
-            chores.compact(table, full=full, where=where, threads=meter.on_threads, **how), dry=dry
-        )
+        steps = _steps(catalog.table(name), dry, meter, engine)
+        return _record(steps.compact(full=full, where=where), dry=dry)
 
     Duty("Compacting", _COMPACTED, work).perform(chosen(catalog, tables), output, dry_run=dry_run)
 
@@ -111,13 +112,12 @@ def auto_tag(
       lakehouse auto-tag ods --yes
     """
     ask = consent.must_ask("auto-tag deletes tags", yes=yes, dry_run=dry_run)
-    from lakehouse_assets.upkeep import chores
 
     catalog = existing(warehouse)
     duty = Duty(
         "Tagging",
         _TAGGED,
-        lambda name, dry, _: _record(chores.tag(catalog.table(name), dry_run=dry), dry=dry),
+        lambda name, dry, meter: _record(_steps(catalog.table(name), dry, meter).tag(), dry=dry),
     )
     duty.perform(chosen(catalog, tables), output, dry_run=dry_run, ask=ask)
 
@@ -167,12 +167,11 @@ def expire(
         "orphans_after": duration(orphans_after, "--orphans-after"),
     }
     ask = consent.must_ask("expire deletes files", yes=yes, dry_run=dry_run)
-    from lakehouse_assets.upkeep import chores
 
     catalog = existing(warehouse)
 
-    def work(name: str, dry: bool, _: Meter) -> Record:
-        return _record(chores.expire(catalog.table(name), **rules, **_how(engine, dry)), dry=dry)
+    def work(name: str, dry: bool, meter: Meter) -> Record:
+        return _record(_steps(catalog.table(name), dry, meter, engine).expire(**rules), dry=dry)
 
     Duty("Expiring", _EXPIRED, work, _DETAILS).perform(
         chosen(catalog, tables), output, dry_run=dry_run, ask=ask
@@ -206,7 +205,7 @@ def maintain(
     yes: Yes = False,
     output: Output = Format.TABLE,
 ) -> None:
-    """Compact, tag and expire: all the upkeep that tables need.
+    """Compact, tag and expire: all the maintenance that tables need.
 
     A policy given here is stored in the tables' options, which writers and later runs follow too. A table
     that has none keeps its snapshots for 7 days, and the last ten.
@@ -218,18 +217,13 @@ def maintain(
     policy = _policy(keep_snapshots, compact_at, tag_every, keep_tags, timezone)
     age = duration(orphans_after, "--orphans-after")
     ask = consent.must_ask("maintain deletes files", yes=yes, dry_run=dry_run)
-    from lakehouse_assets.upkeep import chores
-    from lakehouse_assets.upkeep.policy import policy_options, unstored
 
     catalog = existing(warehouse)
 
     def work(name: str, dry: bool, meter: Meter) -> Record:
-        table, how = catalog.table(name), _how(engine, dry)
-        options = policy_options(table, **policy)
-        stored = bool(unstored(table, options))
-        compacted = chores.compact(table, options=options, threads=meter.on_threads, **how)
-        expired = chores.expire(table, options=options, orphans_after=age, **how)
-        return _record(compacted, expired, dry=dry, policy_changed=stored)
+        steps = _steps(catalog.table(name), dry, meter, engine, policy)
+        changed = bool(steps.unstored())
+        return _record(steps.compact(), steps.expire(orphans_after=age), dry=dry, policy_changed=changed)
 
     duty = Duty("Maintaining", (*_COMPACTED, *_EXPIRED, "policy_changed"), work, _DETAILS)
     duty.perform(chosen(catalog, tables), output, dry_run=dry_run, ask=ask)
@@ -255,7 +249,6 @@ def verify(
     """
     version = arguments.version(snapshot, tag, timestamp)
     from lakehouse_assets import engines
-    from lakehouse_assets.spark.engine_choice import AUTO_BYTES
     from storage_core.engine import history_of
     from storage_core.errors import Corrupt, about
 
@@ -268,14 +261,10 @@ def verify(
             view = history_of(table).at(**version)
             at = snapshot if timestamp is None else view.id
             size = sum(entry.file.size for entry in view.entries())
-        used, runner = engines.choose(
-            engine.value, large=size >= AUTO_BYTES, spark=arguments.spark, doing=f"Verifying {name}"
+        _, runner = engines.by_size(engine.value, arguments.spark, meter.on_threads)(
+            size, f"Verifying {name}"
         )
-        found = table.verify(
-            snapshot=at,
-            tag=tag,
-            runner=runner if used == "spark" else meter.on_threads,
-        )
+        found = table.verify(snapshot=at, tag=tag, runner=runner)
         for problem in found.problems:
             complain(f"error: {name}: {problem}")
         return {
@@ -290,8 +279,20 @@ def verify(
     duty.perform(chosen(catalog, tables), output, dry_run=False)
 
 
-def _how(engine: Engine, dry_run: bool) -> dict[str, Any]:
-    return {"dry_run": dry_run, "engine": engine.value, "spark": arguments.spark}
+def _steps(
+    table: "Table",
+    dry_run: bool,
+    meter: Meter,
+    engine: Engine = Engine.THREADS,
+    policy: "Policy | None" = None,
+) -> "Maintenance":
+    from lakehouse_assets import engines
+    from storage_core.engine import maintenance_of
+
+    choice = engines.by_size(engine.value, arguments.spark, meter.on_threads)
+    return maintenance_of(
+        table, policy.options(table.options) if policy else None, dry_run=dry_run, engine=choice
+    )
 
 
 def _record(*done: Any, dry: bool, **more: object) -> Record:
@@ -305,13 +306,13 @@ def _policy(
     every: Period | None,
     keep: int | None,
     zone: str | None,
-) -> dict[str, Any]:
+) -> "Policy":
     if every is None and (keep or zone):
         raise typer.BadParameter(
             "it goes with --tag-every.", param_hint="--keep-tags" if keep else "--timezone"
         )
     age = duration(keep_snapshots, "--keep-snapshots")
-    from lakehouse_assets.upkeep.policy import Tags
+    from storage_core.engine import Policy, TagSchedule
 
-    tags = Tags(every="hour" if every == Period.HOUR else "day", keep=keep) if every else None
-    return {"keep_snapshots": age, "tags": tags, "compact_at": compact_at, "timezone": arguments.zone(zone)}
+    tags = TagSchedule(every.value, keep) if every else None
+    return Policy(keep_snapshots=age, compact_at=compact_at, tags=tags, timezone=arguments.zone(zone))

@@ -241,10 +241,7 @@ class _Builder:
 
     def _session(self, size_bytes: int) -> "SparkSession | None":
         """Spark, if that is to do work of this size."""
-        from lakehouse_assets.spark.engine_choice import AUTO_BYTES
-
-        large, doing = size_bytes >= AUTO_BYTES, f"Index {self.index.source}"
-        if engines.choose(self.engine, large=large, spark=self.spark, doing=doing)[0] == "threads":
+        if engines.by_size(self.engine, self.spark)(size_bytes, f"Index {self.index.source}")[0] == "threads":
             return None
         from lakehouse_assets.spark.session import local_session
 

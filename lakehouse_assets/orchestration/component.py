@@ -17,6 +17,7 @@ from lakehouse_assets.orchestration.assets.sync import cdc_sync
 from lakehouse_assets.orchestration.assets.table import table
 from lakehouse_assets.orchestration.declarations import Discover, In, Table
 from lakehouse_assets.orchestration.definitions import Declaration, definitions
+from lakehouse_assets.orchestration.maintenance.policy import Tags, maintenance
 from lakehouse_assets.orchestration.models import (
     BackfillModel,
     DiscoverModel,
@@ -31,8 +32,6 @@ from lakehouse_assets.orchestration.models import (
     TableModel,
 )
 from lakehouse_assets.orchestration.resource import Lakehouse
-from lakehouse_assets.orchestration.upkeep.policy import maintenance
-from lakehouse_assets.upkeep.policy import Tags
 from storage_core.errors import about
 
 _CLOCKS = {
@@ -80,7 +79,7 @@ _RENDERED = dg.Resolver(_render)
 
 @dg.scaffold_with(LakehouseScaffolder)
 class LakehouseComponent(dg.Component, dg.Model, dg.Resolvable):
-    """Syncs, tables, indexes and their upkeep. Each entry takes the arguments of its Python builder."""
+    """Syncs, tables, indexes and their maintenance. Each entry takes the arguments of its Python builder."""
 
     lakehouse: Annotated[LakehouseModel | None, _RENDERED] = Field(
         default=None, description="Left out: the project's resource."

@@ -20,15 +20,15 @@ from lakehouse_assets.orchestration.automation.reindex import reindexing
 from lakehouse_assets.orchestration.automation.tick import Pace
 from lakehouse_assets.orchestration.automation.watch import watching
 from lakehouse_assets.orchestration.io_manager import check_inputs, default_io_manager, target_of
+from lakehouse_assets.orchestration.maintenance.automation import maintenance_definitions
+from lakehouse_assets.orchestration.maintenance.policy import MaintenanceSpec, Scope
 from lakehouse_assets.orchestration.resource import RESOURCE_KEY, Lakehouse
 from lakehouse_assets.orchestration.steps.derive import Derived
 from lakehouse_assets.orchestration.steps.ingest import Sync
-from lakehouse_assets.orchestration.upkeep.automation import upkeep
-from lakehouse_assets.orchestration.upkeep.policy import Maintenance, Scope
 from storage_core import InvalidInput
 
 Asset = dg.AssetsDefinition | dg.AssetSpec
-Declaration = Asset | Maintenance
+Declaration = Asset | MaintenanceSpec
 T = TypeVar("T")
 
 
@@ -56,7 +56,7 @@ def definitions(
     interval = fields.duration("definitions", "sensor_interval", sensor_interval)
     pace = Pace(max(interval, timedelta(seconds=1)), fields.flag("definitions", "running", running))
     given = list(_flatten(declarations))
-    assets: list[Asset] = [one for one in given if not isinstance(one, Maintenance)]
+    assets: list[Asset] = [one for one in given if not isinstance(one, MaintenanceSpec)]
     assets += _joined_tables(assets)
     for one in assets:
         if isinstance(one, dg.AssetsDefinition):
@@ -77,8 +77,8 @@ def definitions(
         parts.append(reindexing(name, lookups, pace))
     if watched := {spec.key: table for table, spec in tables.items() if _is_watched(spec)}:
         parts.append(dg.Definitions(sensors=[watching(name, watched, pace)]))
-    policies = [one for one in given if isinstance(one, Maintenance)]
-    parts += [upkeep(scope, pace) for scope in _scopes(policies, assets, tables)]
+    policies = [one for one in given if isinstance(one, MaintenanceSpec)]
+    parts += [maintenance_definitions(scope, pace) for scope in _scopes(policies, assets, tables)]
     for kind, names in (
         ("cdc_sync", [s.name for s, _ in syncs]),
         ("maintenance", [p.name for p in policies]),
@@ -98,7 +98,7 @@ def definitions(
 
 def _flatten(declarations: Iterable[object]) -> Iterator[Declaration]:
     for one in declarations:
-        if isinstance(one, dg.AssetsDefinition | dg.AssetSpec | Maintenance):
+        if isinstance(one, dg.AssetsDefinition | dg.AssetSpec | MaintenanceSpec):
             yield one
         elif type(one) in (list, tuple):
             yield from _flatten(one)  # type: ignore[arg-type]
@@ -188,7 +188,7 @@ def _rewired(one: Asset, tables: Mapping[str, dg.AssetSpec]) -> Asset:
 
 
 def _scopes(
-    policies: Sequence[Maintenance], assets: Sequence[Asset], tables: Mapping[str, dg.AssetSpec]
+    policies: Sequence[MaintenanceSpec], assets: Sequence[Asset], tables: Mapping[str, dg.AssetSpec]
 ) -> list[Scope]:
     if len(defaults := [policy.name for policy in policies if policy.tables is None]) > 1:
         raise fields.wrong(

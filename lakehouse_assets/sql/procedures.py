@@ -14,14 +14,11 @@ from lakehouse_assets.sql.session import Name, Session
 from lakehouse_assets.sql.sources import version_of
 from lakehouse_assets.sql.targets import check_not_derived
 from storage_core import Commit, InvalidInput, NotFound, Snapshot, Table, Tag, Unsupported
-from storage_core.engine import definition, history_of
+from storage_core.engine import definition, history_of, maintenance_of
 from storage_core.errors import Corrupt, about, suggest
 from storage_core.format import option_values
 from storage_core.format.options import Options
-from storage_core.format.snapshot import to_millis
 from storage_core.history import tags
-from storage_core.maintenance import expiry
-from storage_core.maintenance import partitions as partition_upkeep
 from storage_core.maintenance.tag_policy import has_run_out
 from storage_core.tasks import Runner
 
@@ -90,16 +87,7 @@ def expire_snapshots(
     *,
     dry_run: bool = False,
 ) -> pa.Table:
-    options, now = definition(table).options, dt.datetime.now(dt.UTC)
-    most = options.max_snapshots if retain_max is None else retain_max
-    least = min(options.min_snapshots, most) if retain_min is None else retain_min
-    if not 1 <= least <= most:
-        raise InvalidInput(f"{table.name}: retain_min ({least}) must lie from 1 to retain_max ({most}).")
-    overrides = {Options.min_snapshots.key: str(least), Options.max_snapshots.key: str(most)}
-    if older_than is not None:
-        overrides[Options.snapshot_retention.key] = f"{max(to_millis(now - older_than), 0)} ms"
-    with about(table.name):
-        gone = expiry.expire_snapshots(history_of(table), None, None, dry_run=dry_run, overrides=overrides)
+    gone = maintenance_of(table, dry_run=dry_run).expire_snapshots(retain_min, retain_max, older_than)
     columns, counts = (
         "deleted_snapshots_count BIGINT, deleted_files_count BIGINT",
         (len(gone.snapshots), len(gone.files)),
@@ -149,9 +137,7 @@ def expire_partitions(
     with about(table.name):
         if not schema.partition_by or not (expiration_time or schema.options.partition_expiry is not None):
             raise InvalidInput("it needs partitions, and expiration_time or 'partition.expiration-time'.")
-        return _committed(
-            partition_upkeep.expire_partitions(history_of(table), dry_run=dry_run, overrides=overrides)
-        )
+    return _committed(maintenance_of(table, dry_run=dry_run).expire_partitions(overrides))
 
 
 @procedure

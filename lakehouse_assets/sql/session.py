@@ -161,7 +161,7 @@ class Session:
 
     def runner(self, size_bytes: int, description: str) -> Runner:
         """Spark if it is running or the work is large, and otherwise this process's threads."""
-        large = self.started or size_bytes >= _large()
+        large = self.started or size_bytes >= engines.AUTO_BYTES
         return engines.choose("auto", large=large, spark=lambda: self.spark, doing=description)[1]
 
     def _is_view(self, name: str) -> bool:
@@ -178,12 +178,6 @@ def zone_named(name: str) -> dt.tzinfo | None:
         return ZoneInfo(name) if "/" in name else None
     except (KeyError, OSError, ValueError):
         return None
-
-
-def _large() -> int:
-    from lakehouse_assets.spark.engine_choice import AUTO_BYTES
-
-    return AUTO_BYTES
 
 
 def _active() -> "SparkSession | None":

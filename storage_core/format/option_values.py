@@ -94,6 +94,13 @@ def duration(value: str) -> timedelta:
     return timedelta(milliseconds=min(int(match[1]) * _MILLIS[match[2]], 365_000 * 86_400_000))
 
 
+def spell_duration(span: timedelta) -> str:
+    """A duration in its largest whole unit, from seconds to days, as `duration` reads it."""
+    millis = max(round(span.total_seconds()), 0) * 1000
+    unit = next((unit for unit in "dhm" if millis and millis % _MILLIS[unit] == 0), "s")
+    return f"{millis // _MILLIS[unit]}{unit}"
+
+
 def names(value: str) -> tuple[str, ...]:
     """Column names, separated by commas."""
     return tuple(name.strip() for name in value.split(",") if name.strip())

@@ -21,6 +21,8 @@ OURS = "lakehouse-"
 PROGRESS_CONSUMER = f"{OURS}progress"
 # Followed by the end of the lease in epoch milliseconds, a dash and a unique name.
 PIN = f"{OURS}pin-"
+# Begins the name of each consumer that holds the snapshot of an input which a derived table reflects.
+READER = "reader."
 
 _BRIEFLY = timedelta(minutes=15)
 

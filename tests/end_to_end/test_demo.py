@@ -13,9 +13,8 @@ import pyarrow.compute as pc
 import pytest
 
 import lakehouse_assets as lh
-from lakehouse_assets import index
+from lakehouse_assets import engines, index
 from lakehouse_assets.demo.feed import Feed
-from lakehouse_assets.spark import engine_choice
 from storage_core import Catalog
 from tests.end_to_end.deployment import deployed, environment, process, until
 from tests.end_to_end.flights import TABLES, differences
@@ -164,7 +163,7 @@ def test_pypaimon_rust_reads_the_same_rows_before_and_after_compaction(demo, csv
 
 
 def test_a_large_compaction_and_index_rebuild_go_to_spark(demo, csv_files, spark, tmp_path, monkeypatch):
-    monkeypatch.setattr(engine_choice, "AUTO_BYTES", 2**20)  # The flights are 5 MB.
+    monkeypatch.setattr(engines, "AUTO_BYTES", 2**20)  # The flights are 5 MB.
     shutil.copytree(demo.folder / "warehouse/ods.db", tmp_path / "warehouse/ods.db")
     by_plane = lh.lookup_index("idx.flights_by_plane", table="ods.flights", columns="tailnum")
     project = Project(tmp_path).define(by_plane, lh.maintenance("upkeep", tables="ods.flights", compact_at=2))

@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 import dagster as dg
 from dagster._core.execution.backfill import BulkActionsFilter, BulkActionStatus
 
-from lakehouse_assets import fields
+from storage_core.format.option_values import spell_duration
 
 DUTY_TAG = "lakehouse/duty"
 
@@ -175,7 +175,7 @@ class Runs:
             return None
         return (
             f"run {failures[0].dagster_run.run_id[:8]} did not succeed ({attempts} in a row); "
-            f"trying again in {fields.spell(timedelta(seconds=left + 1))}"
+            f"trying again in {spell_duration(timedelta(seconds=left + 1))}"
         )
 
 

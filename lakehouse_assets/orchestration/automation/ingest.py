@@ -15,6 +15,7 @@ from lakehouse_assets.orchestration.automation.tick import Pace, Tick, asset_job
 from lakehouse_assets.orchestration.steps import checks, ingest
 from lakehouse_assets.orchestration.steps.ingest import Sync
 from storage_core import Catalog
+from storage_core.format.option_values import spell_duration
 
 # Of a table that is behind: since when, and whether its check has been failed for that.
 Waiting = tuple[float, bool]
@@ -89,7 +90,7 @@ def ingestion(sync: Sync, assets: dg.AssetsDefinition, pace: Pace) -> dg.Definit
         if due:
             why = f"the source has changes for {fields.some(len(news.tables), 'table')}"
             if answer is None:
-                why = f"the source did not say within {fields.spell(LONGEST_POLL)} whether it has changes"
+                why = f"the source did not say within {spell_duration(LONGEST_POLL)} whether it has changes"
             elif news.messages:
                 why = f"{fields.some(news.messages, 'message')} unread"
             elif news.files:

@@ -10,9 +10,9 @@ import dagster as dg
 from lakehouse_assets import fields
 from lakehouse_assets.cdc import Comparison
 from lakehouse_assets.cdc.results import DIFFERENCE
-from lakehouse_assets.upkeep.crowding import crowding
-from lakehouse_assets.upkeep.policy import COMPACT_AT
 from storage_core import Table
+from storage_core.engine import COMPACT_AT, Backlog, maintenance_of
+from storage_core.format.option_values import spell_duration
 
 DESCRIPTIONS = {
     "source_lag": "No change has waited in the source for longer than the sync's freshness.",
@@ -49,7 +49,7 @@ def _result(name: str, problem: str | None, fine: str, **metadata: Any) -> dg.As
 
 def source_lag(waited: timedelta, limit: timedelta) -> dg.AssetCheckResult:
     problem = (
-        f"Changes have waited for more than {fields.spell(limit)}. See the sync's sensor and its last run."
+        f"Changes have waited for more than {spell_duration(limit)}. See the sync's sensor and its last run."
     )
     fine = "The table keeps up with its source."
     return _result(
@@ -86,7 +86,9 @@ def matches_source(found: Sequence[Comparison], *, with_keys: bool) -> dg.AssetC
 
 
 def index_lag(lag: timedelta, limit: timedelta) -> dg.AssetCheckResult:
-    problem = f"The index has lagged for more than {fields.spell(limit)}. Lookups stay right, but are slower."
+    problem = (
+        f"The index has lagged for more than {spell_duration(limit)}. Lookups stay right, but are slower."
+    )
     fine = "The index keeps up with its table."
     return _result("index_lag", problem if lag > limit else None, fine, lag_seconds=lag.total_seconds())
 
@@ -98,7 +100,7 @@ def schema_drift(drift: Sequence[str], **metadata: Any) -> dg.AssetCheckResult:
 
 def small_files(table: Table | None) -> dg.AssetCheckResult:
     """By the table's own options. A bucket that has reached `compact_at` is routine work for the sensor."""
-    found = crowding(table, {COMPACT_AT: None})
+    found = Backlog() if table is None else maintenance_of(table, {COMPACT_AT: None}).backlog()
     problem = f"{found.files_due} of {found.files} files are due for compaction. See `lh.maintenance`."
     fine = "No bucket is overdue for compaction."
     return _result(

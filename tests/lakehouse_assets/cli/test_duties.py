@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 from lakehouse_assets import index
-from lakehouse_assets.upkeep import chores
 from storage_core import CommitUnknown, InvalidInput, Unavailable, ambient
+from storage_core.engine import Maintenance
 
 JSON = ("-o", "json")
 
@@ -146,7 +146,7 @@ def test_the_status_asks_for_a_retry_only_if_that_can_mend_everything(
 
     for name in ("db.a", "db.b"):
         catalog.create_table(name, "i INT")
-    monkeypatch.setattr(chores, "compact", fail)
+    monkeypatch.setattr(Maintenance, "compact", fail)
     assert cli("compact").code == code
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lakehouse_assets.spark.engine_choice import AUTO_BYTES, choose_engine
+from lakehouse_assets.engines import AUTO_BYTES, by_size
 from lakehouse_assets.spark.session import local_session, require_java, start_session
 from storage_core.errors import InvalidInput, Unavailable
 
@@ -74,8 +74,11 @@ def test_a_running_session_is_left_as_it_is(spark):
     assert spark.conf.get("spark.sql.session.timeZone") == "UTC"
 
 
-def test_auto_goes_by_size_and_other_engines_do_not():
+def test_auto_goes_by_size_and_other_engines_do_not(spark):
+    def choose_engine(engine, size):
+        return by_size(engine, lambda: spark)(size, "Testing")[0]
+
     assert choose_engine("auto", AUTO_BYTES - 1) == choose_engine("threads", AUTO_BYTES) == "threads"
     assert choose_engine("auto", AUTO_BYTES) == choose_engine("spark", 0) == "spark"
-    with pytest.raises(InvalidInput, match="no engine 'Spark'"):
+    with pytest.raises(InvalidInput, match="`engine` cannot be 'Spark'"):
         choose_engine("Spark", 0)

@@ -6,41 +6,41 @@ from typing import Any
 import dagster as dg
 from pydantic import Field
 
-from lakehouse_assets import fields
-from lakehouse_assets.orchestration.resource import RESOURCE_KEY, Lakehouse
+from lakehouse_assets import engines, fields
+from lakehouse_assets.orchestration.maintenance.policy import Scope
+from lakehouse_assets.orchestration.resource import RESOURCE_KEY
 from lakehouse_assets.orchestration.steps import checks, report
 from lakehouse_assets.orchestration.steps.pulse import pulse
 from lakehouse_assets.orchestration.steps.redaction import redacted, redacting
-from lakehouse_assets.orchestration.upkeep.policy import Scope
-from lakehouse_assets.upkeep import chores
-from storage_core import LakehouseError, Table
+from storage_core import LakehouseError
+from storage_core.engine import Compacted, Expired, Maintenance, Tagged, maintenance_of
 
 _MOST_LISTED = 100
 
 
-class UpkeepConfig(dg.Config):
+class MaintenanceConfig(dg.Config):
     dry_run: bool = Field(default=False, description="Report what would be done, and change nothing.")
     tables: list[str] = Field(default=[], description="Only these tables. Empty: all that the policy covers.")
 
 
-class CompactConfig(UpkeepConfig):
+class CompactConfig(MaintenanceConfig):
     full: bool = Field(default=False, description="Compact every bucket completely, whether due or not.")
 
 
-Chore = Callable[[Scope, Lakehouse, Table, Any], chores.Compacted | chores.Tagged]
+Step = Callable[[Maintenance, Scope, Any], Compacted | Tagged]
 
 
 def op_name(job: str) -> str:
     return f"{job}_tables"
 
 
-def upkeep_job(
-    scope: Scope, verb: str, description: str, chore: Chore, config: type[UpkeepConfig]
+def step_job(
+    scope: Scope, verb: str, description: str, step: Step, config: type[MaintenanceConfig]
 ) -> dg.JobDefinition:
     name = f"{scope.policy.name}_{verb}"
 
     def each_table(context: dg.OpExecutionContext, config: Any) -> Iterator[Any]:
-        yield from _each_table(context, scope, chore, config)
+        yield from _each_table(context, scope, step, config)
 
     each_table.__annotations__["config"] = config
     op = dg.op(
@@ -58,10 +58,11 @@ def upkeep_job(
 
 
 def _each_table(
-    context: dg.OpExecutionContext, scope: Scope, chore: Chore, config: UpkeepConfig
+    context: dg.OpExecutionContext, scope: Scope, step: Step, config: MaintenanceConfig
 ) -> Iterator[Any]:
     lakehouse = context.resources.lakehouse
     catalog, errors, lines = lakehouse.catalog(), [], []
+    engine = engines.by_size(scope.policy.engine, lambda: lakehouse.spark_session)
     names = scope.tables(catalog, config.tables)
     for pattern, reason in scope.unmatched(catalog).items():
         context.log.warning("%s: %s", pattern, reason)
@@ -69,7 +70,8 @@ def _each_table(
         try:
             with pulse(context.log, f"Working on {name}"):
                 table = catalog.table(name)
-                outcome = dict(vars(chore(scope, lakehouse, table, config)))
+                steps = maintenance_of(table, scope.options(table), dry_run=config.dry_run, engine=engine)
+                outcome = dict(vars(step(steps, scope, config)))
         except LakehouseError as error:  # The other tables still get their turn.
             context.log.error("%s", redacted(lakehouse, str(error)))
             errors.append(error)
@@ -84,7 +86,7 @@ def _each_table(
         lines += [(name, what, value) for what, value in done.items()]
         if not config.dry_run and name in scope.keys:
             yield dg.AssetObservation(scope.keys[name], description=summary, metadata=done)
-        if not config.dry_run and chore is compact and name in scope.checked:
+        if not config.dry_run and step is compact and name in scope.checked:
             yield report.evaluation(scope.keys[name], checks.small_files(table))
     with redacting(lakehouse):
         report.raise_all(errors)
@@ -106,27 +108,13 @@ def _listed(names: tuple[str, ...]) -> str:
     return ", ".join(names[:_MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def compact(scope: Scope, lakehouse: Lakehouse, table: Table, config: CompactConfig) -> chores.Compacted:
-    return chores.compact(
-        table,
-        options=scope.options(table),
-        full=config.full,
-        dry_run=config.dry_run,
-        engine=scope.policy.engine,
-        spark=lambda: lakehouse.spark_session,
-    )
+def compact(steps: Maintenance, _: Scope, config: CompactConfig) -> Compacted:
+    return steps.compact(full=config.full)
 
 
-def tag(scope: Scope, _: Lakehouse, table: Table, config: UpkeepConfig) -> chores.Tagged:
-    return chores.tag(table, options=scope.options(table), dry_run=config.dry_run)
+def tag(steps: Maintenance, *_: object) -> Tagged:
+    return steps.tag()
 
 
-def expire(scope: Scope, lakehouse: Lakehouse, table: Table, config: UpkeepConfig) -> chores.Expired:
-    return chores.expire(
-        table,
-        options=scope.options(table),
-        orphans_after=scope.policy.orphans_after,
-        dry_run=config.dry_run,
-        engine=scope.policy.engine,
-        spark=lambda: lakehouse.spark_session,
-    )
+def expire(steps: Maintenance, scope: Scope, _: MaintenanceConfig) -> Expired:
+    return steps.expire(orphans_after=scope.policy.orphans_after)

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from lakehouse_assets.upkeep import chores
+from storage_core.engine import maintenance_of
 
 
 def test_a_dry_run_of_expiry_counts_on_the_policy_and_on_idle_readers_moving(catalog):
@@ -14,8 +14,8 @@ def test_a_dry_run_of_expiry_counts_on_the_policy_and_on_idle_readers_moving(cat
     policy = {"snapshot.num-retained.min": "1", "snapshot.num-retained.max": "1"}
     before = {path: path.read_bytes() for path in Path(table.location).rglob("*") if path.is_file()}
 
-    planned = chores.expire(table, options=policy, dry_run=True)
+    planned = maintenance_of(table, policy, dry_run=True).expire()
     assert {path: path.read_bytes() for path in Path(table.location).rglob("*") if path.is_file()} == before
     assert (planned.snapshots_expired, planned.held_back_by) == (2, ())
-    assert chores.expire(table, options=policy) == planned
+    assert maintenance_of(table, policy).expire() == planned
     assert table.consumers() == {"reader.d.derived": 3}

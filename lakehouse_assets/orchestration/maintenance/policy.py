@@ -4,30 +4,59 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Literal
 from zoneinfo import ZoneInfo
 
 import dagster as dg
 
 from lakehouse_assets import fields
 from lakehouse_assets.cdc.sink.messages.offsets import HEAD
+from lakehouse_assets.fields import matches
 from lakehouse_assets.orchestration.assets.specs import check_cron
-from lakehouse_assets.upkeep.policy import COMPACT_AT, Tags, matches, policy_options
 from storage_core import Catalog, Corrupt, InvalidInput, NotFound, Table
+from storage_core.engine import COMPACT_AT, TAG_PERIODS, Policy, TagSchedule
 from storage_core.errors import suggest
 
 
 @dataclass(frozen=True, kw_only=True)
-class Maintenance:
+class Tags:
+    """A tag for each period, named after it. The newest `keep` stay; tags made by hand are never touched.
+
+    What is left out stays as a table has it. One with no automatic tags yet gets daily ones, and keeps 30.
+
+    Args:
+        delay: How long after a period's end its tag waits for late rows.
+    """
+
+    every: Literal["hour", "day"] | None = None
+    keep: int | None = None
+    delay: fields.Duration | None = None
+
+    def __post_init__(self) -> None:
+        _schedule(self)
+
+
+def _schedule(tags: Tags) -> TagSchedule:
+    """The tags as the core takes them. Raises if a field is wrong."""
+    return TagSchedule(
+        every=None if tags.every is None else fields.choice("Tags", "every", tags.every, TAG_PERIODS),
+        keep=None if tags.keep is None else fields.count("Tags", "keep", tags.keep, least=1),
+        delay=_duration("Tags", "delay", tags.delay),
+    )
+
+
+def _duration(owner: str, field: str, value: fields.Duration | None) -> timedelta | None:
+    return None if value is None else fields.duration(owner, field, value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaintenanceSpec(Policy):
     """What `maintenance` declares. `definitions` makes its jobs, sensors and schedule."""
 
     name: str
     tables: tuple[str, ...] | None
-    keep_snapshots: timedelta | None
     orphans_after: timedelta | None
-    tags: Tags | None
-    compact_at: int | None
     cron: str
-    timezone: str | None
     engine: fields.Engine
 
 
@@ -42,7 +71,7 @@ def maintenance(
     cron: str = "0 3 * * *",
     timezone: str | None = None,
     engine: fields.Engine = "auto",
-) -> Maintenance:
+) -> MaintenanceSpec:
     """Declare compaction, tags and expiry, as the jobs `<name>_compact`, `<name>_tag` and `<name>_expire`.
 
     Args:
@@ -71,16 +100,12 @@ def maintenance(
             name, "timezone", f"must be a time zone such as 'Europe/Berlin', not {timezone!r}."
         ) from None
     check_cron(name, "cron", cron)
-    return Maintenance(
+    return MaintenanceSpec(
         name=name,
         tables=chosen,
-        keep_snapshots=None
-        if keep_snapshots is None
-        else fields.duration(name, "keep_snapshots", keep_snapshots),
-        orphans_after=None
-        if orphans_after is None
-        else fields.duration(name, "orphans_after", orphans_after),
-        tags=tags,
+        keep_snapshots=_duration(name, "keep_snapshots", keep_snapshots),
+        orphans_after=_duration(name, "orphans_after", orphans_after),
+        tags=None if tags is None else _schedule(tags),
         compact_at=None if compact_at is None else fields.count(name, "compact_at", compact_at, least=2),
         cron=cron,
         timezone=timezone,
@@ -92,7 +117,7 @@ def maintenance(
 class Scope:
     """A policy among the definitions that it was declared beside."""
 
-    policy: Maintenance
+    policy: MaintenanceSpec
     declared: tuple[str, ...]
     taken: tuple[str, ...]  # The patterns of the policies that come first.
     keys: Mapping[str, dg.AssetKey]
@@ -135,14 +160,6 @@ class Scope:
 
     def options(self, table: Table) -> dict[str, str | None]:
         """The policy as table options, which other engines follow too. A table's own declaration wins."""
-        policy = self.policy
-        options: dict[str, str | None] = {COMPACT_AT: None}
-        options |= policy_options(
-            table,
-            keep_snapshots=policy.keep_snapshots,
-            tags=policy.tags,
-            compact_at=policy.compact_at,
-            timezone=policy.timezone,
-        )
+        options = {COMPACT_AT: None, **self.policy.options(table.options)}
         own = self.own_options.get(table.name, self.discovering.get(table.name.partition(".")[0], ()))
         return {key: value for key, value in options.items() if key not in own}

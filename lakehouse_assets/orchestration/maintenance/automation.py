@@ -1,4 +1,4 @@
-"""When upkeep runs: compaction and tags by need, expiry by the clock."""
+"""When maintenance runs: compaction and tags by need, expiry by the clock."""
 
 import zlib
 from collections.abc import Callable
@@ -7,41 +7,39 @@ import dagster as dg
 
 from lakehouse_assets import fields
 from lakehouse_assets.orchestration.automation.tick import Pace, Tick, schedule, sensor
+from lakehouse_assets.orchestration.maintenance import jobs
+from lakehouse_assets.orchestration.maintenance.policy import Scope
 from lakehouse_assets.orchestration.steps import checks
-from lakehouse_assets.orchestration.upkeep import jobs
-from lakehouse_assets.orchestration.upkeep.policy import Scope
-from lakehouse_assets.upkeep.crowding import crowding
-from lakehouse_assets.upkeep.policy import unstored
 from storage_core import Table
-from storage_core.datafiles.variant_files import wishes
-from storage_core.engine import definition, history_of
+from storage_core.engine import Tagged, maintenance_of
 
 # What is kept of a table between ticks: a mark of the state last looked at, and whether it was due then.
 Looked = tuple[int, bool]
 IsDue = Callable[[Scope, Tick[Looked], Table], bool]
 
 
-def upkeep(scope: Scope, pace: Pace) -> dg.Definitions:
-    compact = jobs.upkeep_job(
+def maintenance_definitions(scope: Scope, pace: Pace) -> dg.Definitions:
+    """A policy's three jobs, with the sensors and the schedule that launch them."""
+    compact = jobs.step_job(
         scope,
         "compact",
         "Merge sorted runs and small files, and shred variants anew. Rows do not change.",
         jobs.compact,
         jobs.CompactConfig,
     )
-    tag = jobs.upkeep_job(
+    tag = jobs.step_job(
         scope,
         "tag",
         "Create the tags that are due, and delete those that have run out.",
         jobs.tag,
-        jobs.UpkeepConfig,
+        jobs.MaintenanceConfig,
     )
-    expire = jobs.upkeep_job(
+    expire = jobs.step_job(
         scope,
         "expire",
         "Delete old tags, partitions, rows, snapshots and orphan files.",
         jobs.expire,
-        jobs.UpkeepConfig,
+        jobs.MaintenanceConfig,
     )
     sensors = [_by_need(scope, pace, compact, _needs_compaction, "compaction")]
     if scope.policy.tags:
@@ -86,12 +84,12 @@ def _needs_compaction(scope: Scope, tick: Tick[Looked], table: Table) -> bool:
         return False
     # The limit and the options are part of the mark, so that a changed policy looks at every table again.
     mark = zlib.crc32(f"{snapshot.uuid} {scope.policy.compact_at} {table.options}".encode())
-    wished = _wishes_mark(table)
+    wished = maintenance_of(table).shredding_checksum()
     mark |= wished << 32
     looked, was_due = tick.state.get(table.name, (0, False))
     if looked == mark:
         return was_due
-    found = crowding(table, scope.options(table))
+    found = maintenance_of(table, scope.options(table)).backlog()
     # Writers shred as wished, so footers are read only when the wishes have changed, and until that is met.
     stale = (
         bool(wished) and (was_due or looked >> 32 != wished) and table.reshred(dry_run=True).files_removed > 0
@@ -102,17 +100,8 @@ def _needs_compaction(scope: Scope, tick: Tick[Looked], table: Table) -> bool:
     return stale or found.files_due > 0
 
 
-def _wishes_mark(table: Table) -> int:
-    """How the table's variants are to be shredded. 0 if not at all."""
-    wanted = wishes(history_of(table).layout, definition(table))
-    spelled = [
-        (column, wish.shape, wish.sampling, sorted(map(str, wish.paths))) for column, wish in wanted.items()
-    ]
-    return zlib.crc32(repr(spelled).encode()) >> 1 | 1 if wanted else 0
-
-
 def _needs_tags(scope: Scope, _: Tick[Looked], table: Table) -> bool:
     if table.latest_snapshot() is None:
         return False
-    changes = None if unstored(table, scope.options(table)) else table.maintain_tags(dry_run=True)
-    return changes is None or bool(changes.created or changes.deleted)
+    steps = maintenance_of(table, scope.options(table), dry_run=True)
+    return bool(steps.unstored()) or steps.tag() != Tagged((), ())

@@ -1,1 +1,0 @@
-"""Looking after tables, the same way under any scheduler."""

@@ -1,0 +1,99 @@
+"""Compacting a table on request, and telling from its metadata alone which buckets are due."""
+
+import zlib
+from dataclasses import dataclass
+from functools import partial
+
+from storage_core.compact import compaction
+from storage_core.compact.reshred import plan_reshredding
+from storage_core.datafiles.variant_files import wishes
+from storage_core.history.commit import Commit, summed
+from storage_core.history.history import History
+from storage_core.history.view import View
+from storage_core.lsm.bucket import Bucket, sorted_runs
+from storage_core.lsm.writer import is_small
+from storage_core.maintenance.hash_indexes import rebuild_damaged
+from storage_core.read.scan import buckets_where, partition_filter
+from storage_core.tasks import Runner
+from storage_core.write.widen import finish_widening
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """How many files a table has, and how much of it a compaction would rewrite."""
+
+    files: int = 0
+    files_due: int = 0
+    bytes_due: int = 0
+
+
+def backlog(view: View, limit: int | None, *, full: bool, where: str | None) -> Backlog:
+    """What `compact_crowded` and then `compact` would rewrite."""
+    buckets = _buckets(where, view)
+    tasks = [
+        task
+        for bucket in buckets
+        for task in compaction.plan_compaction(view, [bucket], full=full or _reaches(view, bucket, limit))
+    ]
+    due = compaction.dry_run(view, tasks)
+    return Backlog(sum(len(bucket.files) for bucket in buckets), due.files_removed, due.bytes_removed)
+
+
+def compact_crowded(history: History, limit: int, where: str | None, runner: Runner) -> Commit:
+    """Compact completely the buckets that have `limit` sorted runs or, without a primary key, small files."""
+
+    def crowded(view: View) -> list[Bucket]:
+        return [bucket for bucket in _buckets(where, view) if _reaches(view, bucket, limit)]
+
+    return compaction.compact(history, crowded, full=True, runner=runner)
+
+
+def compact(history: History, where: str | None, runner: Runner, *, full: bool, dry_run: bool) -> Commit:
+    """Merge the buckets that are due by the table's options. `full` merges all, and reshreds the rest."""
+    choose = partial(_buckets, where)
+    if dry_run:
+        view = history.current()
+        tasks = compaction.plan_compaction(view, choose(view), full=full)
+        return compaction.dry_run(view, [*tasks, *(plan_reshredding(view, choose(view)) if full else ())])
+    repair(history, runner, full=full)
+    done = compaction.compact(history, choose, full=full, runner=runner)
+    schema = history.schemas.last_seen
+    if full and schema and wishes(history.layout, schema):
+        return summed(done, reshred(history, where, runner, dry_run=False))
+    return done
+
+
+def repair(history: History, runner: Runner, *, full: bool) -> None:
+    """Finish widening a key that was left half done, and with `full` build damaged hash indexes again."""
+    finish_widening(history, runner)
+    if full:
+        rebuild_damaged(history)
+
+
+def reshred(history: History, where: str | None, runner: Runner, *, dry_run: bool) -> Commit:
+    """Rewrite the files whose variants are not shredded as the options, and recorded reads, now ask."""
+    if dry_run:
+        view = history.current()
+        return compaction.dry_run(view, plan_reshredding(view, _buckets(where, view)))
+    return compaction.reshred(history, partial(_buckets, where), runner)
+
+
+def shredding_checksum(view: View) -> int:
+    """A 31-bit number that changes with how the table's variants are to be shredded. 0 if not at all."""
+    wanted = wishes(view.layout, view.schema)
+    spelled = [
+        (column, wish.shape, wish.sampling, sorted(map(str, wish.paths))) for column, wish in wanted.items()
+    ]
+    return zlib.crc32(repr(spelled).encode()) >> 1 | 1 if wanted else 0
+
+
+def _buckets(where: str | None, view: View) -> list[Bucket]:
+    return buckets_where(view, partition_filter(where, view.schema))
+
+
+def _reaches(view: View, bucket: Bucket, limit: int | None) -> bool:
+    if not limit:
+        return False
+    if view.schema.primary_key:
+        return len(sorted_runs(bucket.files, view.schema)) >= limit
+    return sum(is_small(file, view.schema) for file in bucket.files) >= limit
