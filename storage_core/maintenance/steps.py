@@ -18,6 +18,7 @@ from storage_core.history.carried import data_version
 from storage_core.history.commit import Commit
 from storage_core.history.consumers import READER, move_consumer, user_consumers
 from storage_core.history.history import History
+from storage_core.iceberg.publish import keep_current
 from storage_core.maintenance import compaction, deletion, expiry, orphans, partitions, tag_policy
 from storage_core.maintenance.expiry import Cleanup, Supposed
 from storage_core.maintenance.policy import COMPACT_AT, PolicyOptions
@@ -133,6 +134,8 @@ class Maintenance:
         if stale.files_removed and not self.dry_run:
             used, runner = self.engine(stale.bytes_removed, f"Reshredding {name}")
             stale = compaction.reshred(history, where, runner, dry_run=False)
+        if used or full:
+            self._publish()
         return Compacted(files, size, stale.files_removed, used)
 
     @_named
@@ -140,6 +143,7 @@ class Maintenance:
         """Create the tags that are due, and delete those that have run out."""
         self._store()
         changes = tag_policy.maintain_tags(self.history, self._options(), dry_run=self.dry_run)
+        self._publish()
         return Tagged(tuple(changes.created), tuple(changes.deleted))
 
     @_named
@@ -190,7 +194,9 @@ class Maintenance:
     @_named
     def expire_partitions(self, overrides: Mapping[str, str] | None = None) -> Commit:
         """Drop old partitions. `overrides` take the place of the table's options, and are not stored."""
-        return partitions.expire_partitions(self.history, dry_run=self.dry_run, overrides=overrides)
+        dropped = partitions.expire_partitions(self.history, dry_run=self.dry_run, overrides=overrides)
+        self._publish()
+        return dropped
 
     @_named
     def expire_snapshots(
@@ -210,6 +216,12 @@ class Maintenance:
     def _store(self) -> None:
         if not self.dry_run and (changed := self.unstored()):
             alter(self.history, Alteration(options=changed))
+            self._publish()
+
+    def _publish(self) -> None:
+        """After a change, bring the Iceberg view up to it, if the table keeps one."""
+        if not self.dry_run:
+            keep_current(self.history)
 
     def _options(self) -> Options:
         """The table's options as they are under the policy."""
@@ -236,7 +248,9 @@ class Maintenance:
         if self.dry_run or not due.files_removed:
             return due
         _, runner = self.engine(due.bytes_removed, f"Expiring rows of {self.history.layout.name}")
-        return deletion.expire_rows(self.history, runner, dry_run=False)
+        done = deletion.expire_rows(self.history, runner, dry_run=False)
+        self._publish()
+        return done
 
     def _expire_snapshots(
         self, supposed: Supposed, retain_last: int | None, older_than: timedelta | None

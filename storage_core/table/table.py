@@ -12,26 +12,22 @@ import pyarrow as pa
 
 from storage_core.blob.files import Descriptor
 from storage_core.blob.reader import Blobs
-from storage_core.compact import compaction
-from storage_core.compact.reshred import plan_reshredding
-from storage_core.datafiles.variant_files import wishes
 from storage_core.errors import InvalidInput, about
 from storage_core.format.snapshot import Snapshot, Tag
 from storage_core.history import branches, consumers, tags
 from storage_core.history.alter import Alteration, alter
 from storage_core.history.carried import Progress, carried_at, data_version
-from storage_core.history.commit import Commit, summed
+from storage_core.history.commit import Commit
 from storage_core.history.evolve import evolve
 from storage_core.history.history import History
 from storage_core.history.restore import give_up_lost, restore
 from storage_core.history.snapshots import LostSnapshot
 from storage_core.history.view import View
 from storage_core.iceberg.publish import publish_version
-from storage_core.lsm.bucket import Bucket
 from storage_core.maintenance import (
+    compaction,
     deletion,
     expiry,
-    hash_indexes,
     orphans,
     partitions,
     tag_policy,
@@ -39,7 +35,7 @@ from storage_core.maintenance import (
 )
 from storage_core.read.changes import plan_changelog, plan_changes
 from storage_core.read.follow import Cursor, Update, follow
-from storage_core.read.scan import buckets_where, chosen_columns, partition_filter, plan_scan
+from storage_core.read.scan import chosen_columns, plan_scan
 from storage_core.read.system import system_table
 from storage_core.table.hooks import after_write, changing, named
 from storage_core.table.notebook import summary_html
@@ -49,7 +45,7 @@ from storage_core.write.committer import commit_write, settle
 from storage_core.write.conform import as_reader, conform_keys
 from storage_core.write.plan import WritePlan, plan_write
 from storage_core.write.rescale import rescale
-from storage_core.write.widen import finish_widening, rewritten
+from storage_core.write.widen import rewritten
 
 if TYPE_CHECKING:
     from storage_core.wal.writer import BufferedWriter
@@ -485,29 +481,14 @@ class Table:
         What is rewritten is shredded anew, and a `full` compaction ends with a `reshred` of the rest.
         It also builds damaged hash indexes again.
         """
-        choose = partial(_buckets, where)
-        if dry_run:
-            view = self._history.current()
-            tasks = compaction.plan_compaction(view, choose(view), full=full)
-            return compaction.dry_run(view, [*tasks, *(plan_reshredding(view, choose(view)) if full else ())])
-        finish_widening(self._history, runner or on_threads)
-        if full:
-            hash_indexes.rebuild_damaged(self._history)
-        done = compaction.compact(self._history, choose, full=full, runner=runner or on_threads)
-        schema = self._history.schemas.last_seen
-        if full and schema and wishes(self._history.layout, schema):
-            return summed(done, self.reshred(where=where, runner=runner))
-        return done
+        return compaction.compact(self._history, where, runner or on_threads, full=full, dry_run=dry_run)
 
     @changing
     def reshred(
         self, *, where: str | None = None, runner: Runner | None = None, dry_run: bool = False
     ) -> Commit:
         """Rewrite the files whose variants are not shredded as the options, and recorded reads, now ask."""
-        if dry_run:
-            view = self._history.current()
-            return compaction.dry_run(view, plan_reshredding(view, _buckets(where, view)))
-        return compaction.reshred(self._history, partial(_buckets, where), runner or on_threads)
+        return compaction.reshred(self._history, where, runner or on_threads, dry_run=dry_run)
 
     @changing
     def rescale(self, buckets: int, *, where: str | None = None, runner: Runner | None = None) -> Commit:
@@ -588,10 +569,6 @@ class Table:
         """A version may have been taken between a write and the compaction that shows it to other engines."""
         view = self._history.current()  # read first: no error may follow the commit
         return settle(self._history, view, restoring(), (), on_threads)
-
-
-def _buckets(where: str | None, view: View) -> list[Bucket]:
-    return buckets_where(view, partition_filter(where, view.schema))
 
 
 def _check_duration(name: str, value: object) -> None:
