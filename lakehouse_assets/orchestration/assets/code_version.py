@@ -1,6 +1,6 @@
 """A version of a table's code: its function, and what that uses of the user's project.
 
-It is read from source and never from values, so every process finds the same one.
+It is read from source, so every process finds the same one. Only a factory's arguments count by value.
 """
 
 import ast
@@ -13,13 +13,19 @@ import sysconfig
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
 from functools import lru_cache, partial
 from importlib.machinery import PathFinder
 from importlib.util import resolve_name
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 
 import dagster as dg
+from pydantic import BaseModel
 
 from lakehouse_assets.orchestration.declarations import In, selected
 from lakehouse_assets.orchestration.steps.derive import HELPERS
@@ -28,6 +34,7 @@ Name = tuple[str, ...]  # a dotted name's parts
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _OURS = ("lakehouse_assets", "storage_core")
+_DEEPEST = 8  # levels of an argument, which may hold itself
 
 
 def fingerprint(function: Callable[..., Any], inputs: Mapping[str, In]) -> str:
@@ -83,6 +90,8 @@ class _Helpers:
 
     def _function(self, given: Any, *, own: bool = False) -> None:
         function = _plain(given)
+        if isinstance(given, partial):
+            self.texts.add(self._value([given.args, given.keywords]))
         if not inspect.isfunction(function) or function in self._seen:
             return
         self._seen.add(function)
@@ -90,6 +99,11 @@ class _Helpers:
         module = _Module(code.co_filename, scope.get("__name__", ""), scope.get("__package__") or "")
         if not own and not self._is_users(module):
             return
+        outer = _locals_around(code)
+        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # It is not set yet.
+                outer[variable] = cell.cell_contents
+                self._function(outer[variable])
         for node in _source(module).functions.get(code.co_firstlineno, ()):
             if not own or function is not inspect.unwrap(given):
                 self.texts.add(ast.unparse(node))
@@ -97,11 +111,42 @@ class _Helpers:
             for name in _names(
                 node, [it for it in decorators if re.match(r"(\w+\.)*table\(", ast.unparse(it))]
             ):
-                if name[0] not in code.co_freevars:
+                if name[0] in outer:
+                    self._local(module, node, name[0], outer)
+                elif name[0] not in code.co_freevars:
                     self._name(module, name)
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # It is not set yet.
-                self._function(cell.cell_contents)
+
+    def _local(self, module: _Module, inner: ast.AST, variable: str, outer: Mapping[str, Any]) -> None:
+        """A variable of the factory around `inner`. One that it computes counts by its source."""
+        if (inner, variable) in self._seen:
+            return
+        self._seen.add((inner, variable))
+        arguments, assignments = _bindings(_source(module), inner, variable)
+        if (arguments or not assignments) and (value := self._value(outer[variable])):
+            self.texts.add(f"{variable} = {value}")
+        for assignment in assignments:
+            self.texts.add(ast.unparse(assignment))
+            for name in _names(assignment):
+                if name[0] in outer:
+                    self._local(module, inner, name[0], outer)
+                else:
+                    self._name(module, name)
+
+    def _value(self, value: Any, depth: int = 0) -> str:
+        """Plain data as text. Other objects and a clock's readings vary by process, so are left out."""
+        if is_dataclass(value) and not isinstance(value, type):
+            value = {field.name: getattr(value, field.name, None) for field in fields(value)}
+        if isinstance(value, Mapping | BaseModel):
+            value = list(dict(value).items())
+        if isinstance(value, list | tuple | set | frozenset) and depth < _DEEPEST:
+            parts = [self._value(part, depth + 1) for part in value]
+            return str(parts if isinstance(value, list | tuple) else sorted(parts))
+        if isinstance(value, date | time) and getattr(value, "microsecond", 0):
+            return ""
+        if isinstance(value, str | bytes | int | float | Decimal | date | time | timedelta | Enum | None):
+            return f"{type(value).__name__} {value!s}"
+        self._function(value)
+        return ""
 
     def _name(self, module: _Module, name: Name) -> None:
         if (module, name) in self._seen:
@@ -156,6 +201,31 @@ def _plain(function: Any) -> Any:
         if inspect.isfunction(function) or hasattr(function, "cache_info")
         else function
     )
+
+
+def _locals_around(code: CodeType) -> dict[str, Any]:
+    """The variables of the function that defines this code, if it is still running."""
+    frame = inspect.currentframe()
+    while frame and not any(constant is code for constant in frame.f_code.co_consts):
+        frame = frame.f_back
+    return dict(frame.f_locals) if frame and frame.f_code.co_flags & inspect.CO_NEWLOCALS else {}
+
+
+def _bindings(source: _Source, inner: ast.AST, variable: str) -> tuple[bool, list[ast.AST]]:
+    """Whether the functions around `inner` take this variable as an argument, and their assignments to it."""
+    line = getattr(inner, "lineno", 0)
+    around = [
+        node
+        for first, nodes in source.functions.items()
+        for node in nodes
+        if node is not inner and first <= line <= getattr(node, "end_lineno", 0)
+    ]
+    parts = [part for node in around for part in ast.walk(node)]
+    return any(isinstance(it, ast.arg) and it.arg == variable for it in parts), [
+        it
+        for it in parts
+        if isinstance(it, ast.Assign | ast.AnnAssign | ast.AugAssign) and variable in _set_by(it)
+    ]
 
 
 def _source(module: _Module) -> _Source:

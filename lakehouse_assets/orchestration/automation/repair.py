@@ -12,7 +12,7 @@ read again: changes are net, so a row that came and went around it has left no m
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -20,8 +20,8 @@ import dagster as dg
 import msgspec
 
 from lakehouse_assets.orchestration.automation import ranges
-from lakehouse_assets.orchestration.partitions import time_window
-from lakehouse_assets.orchestration.steps.expiry import Expired, between_expiries, examine
+from lakehouse_assets.orchestration.partitions import time_dimension, time_window
+from lakehouse_assets.orchestration.steps.expiry import Expired, between_expiries, examine, goes_by
 from lakehouse_assets.orchestration.steps.inputs import Window
 from lakehouse_assets.orchestration.steps.ledger import Ledger, Write
 from lakehouse_assets.orchestration.steps.staleness import LateChanges
@@ -77,34 +77,57 @@ class Repair:
     ) -> None:
         """Learn which partitions have lost rows of an input. It comes before `follow`."""
 
-        def reached(snapshot: int) -> float | None:
+        @cache
+        def touched(start: int, end: int) -> set[str] | None:
             found = set[str]()
             for window in windows:
-                among = list(self._candidates)
-                keys = window.touched(source, snapshot - 1, snapshot, among) if window else None
+                keys = window.touched(source, start, end, list(self._candidates)) if window else None
                 if keys is None:
                     return None
                 found |= keys & self._candidates
-            spans = (time_window(self.definition, key) for key in found)
+            return found
+
+        def reached(snapshot: int) -> float | None:
+            if time.monotonic() >= self.deadline or (keys := touched(snapshot - 1, snapshot)) is None:
+                return None
+            spans = (time_window(self.definition, key) for key in keys)
             return max((span.end.timestamp() for span in spans if span), default=0.0)
 
-        timely = lambda snapshot: reached(snapshot) if time.monotonic() < self.deadline else None  # noqa: E731
-        if found := examine(source, head, known, timely):
-            self.expired[source.name] = found
+        def closes(snapshot: int | None) -> set[str]:
+            if time_dimension(self.definition) or None in windows:
+                return set()
+            keys, at = touched(snapshot - 1, snapshot) if snapshot else None, snapshot or head.snapshot
+            if keys is not None and any(goes_by(source, it.layout.columns) for it in windows if it):
+                return keys
+            keys = {
+                key
+                for key in (self.written if keys is None else keys)
+                if self._predates(key, source.name, at)
+            }
+            left = touched(0, at) if keys else None
+            return set() if left is None else keys - left
+
+        if found := examine(source, head, known, reached, closes):
+            closed = {key: at for key, at in found.closed.items() if self._predates(key, source.name, at)}
+            self.expired[source.name] = msgspec.structs.replace(found, closed=closed)
 
     def has_lost_rows(self, key: str, *, touched: bool = False) -> bool:
         """Whether a rerun might lack rows that the partition was built from, because they have expired.
 
-        A partition without a time is never old, so it still follows the changes that have `touched` it.
+        A partition without a time, such as a region, may roll on with its input, and then follows the changes
+        that have `touched` it. An expiry closes it by taking all of its rows, or by going by its own column.
         """
-        if not self.expired or not self._is_written(key):
-            return False
-        span, inputs = time_window(self.definition, key), self.written.get(key, Write((), {})).inputs
+        span = time_window(self.definition, key) if self.expired else None
         return any(
-            inputs.get(name, Seen()).snapshot < lost.snapshot
-            and (span.start.timestamp() < lost.until if span else not touched)
+            self._predates(key, name, lost.snapshot)
+            and (span.start.timestamp() < lost.until if span else not touched or key in lost.closed)
             for name, lost in self.expired.items()
         )
+
+    def _predates(self, key: str, source: str, snapshot: int) -> bool:
+        """Whether the partition was written from an earlier snapshot of that input."""
+        inputs = self.written.get(key, Write((), {})).inputs
+        return self._is_written(key) and inputs.get(source, Seen()).snapshot < snapshot
 
     def follow(self, source: Table, head: Seen, windows: Sequence[Window], trail: Trail | None) -> Trail:
         """The trail, taken on towards `head`. Touched partitions that are not to be rerun go to `late`."""

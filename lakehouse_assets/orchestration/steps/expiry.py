@@ -1,6 +1,6 @@
 """What an input has lost to the expiry of rows and partitions, which is no change for readers to follow."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import msgspec
 
@@ -27,6 +27,8 @@ class Expired(msgspec.Struct, frozen=True, array_like=True):
     versions: tuple[
         str | None, ...
     ] = ()  # The data versions from which only expiry led to that of `checked`.
+    # The partitions without a time that an expiry has closed, and its snapshot.
+    closed: dict[str, int] = {}
 
 
 def examine(
@@ -34,10 +36,12 @@ def examine(
     head: Seen,
     known: Expired | None = None,
     reached: Callable[[int], float | None] = lambda _: None,
+    closes: Callable[[int | None], Collection[str]] = lambda _: (),
 ) -> Expired | None:
     """None if the table has never expired rows and is not set to.
 
     `reached` gives the end of the last partition that lost rows in a snapshot, if that can be told.
+    `closes` gives the partitions without a time that a snapshot closed, or with None, that older ones did.
     """
     if not head.snapshot or (known and known.checked == head):
         return known
@@ -50,11 +54,12 @@ def examine(
     start, version, versions = known.checked.snapshot, known.checked.data_version, known.versions
     lowest = max(start + 1, head.snapshot - _LOOK_BACK)
     commits = list(history.snapshots.back_from(source.snapshot(head.snapshot), down_to=lowest))[::-1]
-    found = [(known.snapshot, known.until)]
+    found, closed = [(known.snapshot, known.until)], dict(known.closed)
     if (first := commits[0]).id > start + 1:
         version, versions = None, ()
         if start < (last := _last(source, first.id))[0] < first.id:
             found.append(last)
+            closed |= dict.fromkeys(closes(None), last[0])
         if age is not None:
             found.append((first.id - 1, (first.time - age).timestamp()))
     for commit in commits:
@@ -66,8 +71,10 @@ def examine(
             versions = ()
         if snapshot != commit.id and age is not None and _may_expire(commit):
             found.append((commit.id, (commit.time - age).timestamp()))
+        if found[-1][0] == commit.id:
+            closed |= dict.fromkeys(closes(commit.id), commit.id)
         version = data_version(history.layout, commit)
-    return Expired(head, max(at for at, _ in found), max(until for _, until in found), versions)
+    return Expired(head, max(at for at, _ in found), max(until for _, until in found), versions, closed)
 
 
 def between_expiries(source: Table, start: int, end: int) -> Iterator[tuple[int, int]]:
@@ -77,6 +84,20 @@ def between_expiries(source: Table, start: int, end: int) -> Iterator[tuple[int,
         if expiry < end:
             yield max(expiry, start), end
         end = expiry - 1
+
+
+def goes_by(source: Table, columns: Collection[str]) -> bool:
+    """Whether one of these columns holds the time by which the table's rows or partitions expire."""
+    schema = definition(source)
+    options, times = schema.options, list[str | None]()
+    if options.row_expiry is not None:
+        times.append(options.row_time_field)
+    if options.partition_expiry is not None and options.partition_expiry_by != "update-time":
+        pattern = options.partition_time_pattern
+        times += (
+            [it for it in schema.partition_by if f"${it}" in pattern] if pattern else schema.partition_by[:1]
+        )
+    return any(name in columns for name in times)
 
 
 def last_expiries(inputs: Mapping[str, tuple[Table, Seen]]) -> str:

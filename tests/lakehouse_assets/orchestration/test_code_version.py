@@ -4,10 +4,16 @@ import importlib
 import itertools
 import os
 import sys
+import time
+import uuid
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
 
 import pytest
 
+import lakehouse_assets as lh
 from lakehouse_assets.orchestration.steps.derive import HELPERS
+from tests.support.project import frame
 
 SENSOR = "lakehouse_refresh_sensor"
 FILES = {
@@ -119,3 +125,49 @@ def test_a_version_without_helpers_from_an_earlier_release_stands_until_one_chan
     assert project.rows("dwd.t") == [(22,)]
     assert len(project.define(load("rates", "10", "11")).settle(SENSOR)) == 1
     assert project.rows("dwd.t") == [(24,)]
+
+
+@dataclass
+class Settings:
+    rate: object
+
+
+def by_argument(rate, owner="a@example.org"):
+    started, token = time.time_ns(), uuid.uuid4().hex
+
+    @lh.table(key="dwd.t", engine="threads", owners=[owner])
+    def t():
+        return frame(v=[str(rate)], at=[started], token=[token])
+
+    return t
+
+
+def by_derived_value(rate):
+    doubled = str(rate) * 2
+    return lh.table(key="dwd.t", engine="threads")(lambda: frame(v=[doubled]))
+
+
+def by_returned_function(rate):
+    def make(value):
+        return lambda: frame(v=[str(value)])
+
+    return lh.table(key="dwd.t", engine="threads")(make(rate))
+
+
+@pytest.mark.parametrize("factory", [by_argument, by_derived_value, by_returned_function])
+def test_a_factorys_arguments_count(factory):
+    rates = [2, 3, "2", None, {"eu": [2]}, {"eu": [3]}, {"eu"}, Settings(2), Settings(3), date(2025, 1, 1)]
+    rates += [lambda: 2]
+    rates += [lambda: 3]
+
+    versions = [version(factory(rate)) for rate in rates]
+
+    assert len(set(versions)) == len(rates)
+    assert [version(factory(rate)) for rate in rates] == versions
+
+
+def test_what_differs_between_processes_or_is_not_used_does_not_count():
+    assert version(by_argument(2)) == version(by_argument(2, owner="b@example.org"))
+    assert version(by_argument(object())) == version(by_argument(object()))
+    first, second = (datetime(2025, 1, 1, microsecond=n, tzinfo=UTC) for n in (1, 2))
+    assert version(by_argument(first)) == version(by_argument(second))

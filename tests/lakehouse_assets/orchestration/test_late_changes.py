@@ -242,3 +242,42 @@ def test_a_restored_copy_of_the_warehouse_reruns_nothing(project, tmp_path):
 
     assert not (result := project.tick(SENSOR)).run_requests
     assert not result.asset_events
+
+
+@pytest.mark.parametrize("options", [PARTITIONS, ROWS], ids=["partitions", "rows"])
+@pytest.mark.parametrize("marked", [True, False], ids=["by us", "by another engine"])
+def test_a_static_partition_is_not_rebuilt_from_what_expiry_left(project, options, marked):
+    source = create(project, **options)
+    backfilled(project, copy_of(partitions_def=dg.StaticPartitionsDefinition(DAYS)))
+    if marked:
+        source.expire_partitions()
+        source.expire_rows()
+    else:
+        source.overwrite(source.read(where=f"dt > '{DAYS[1]}'"))
+    change(project, 0, 3, number=9)
+
+    assert partitions_of(project.settle(SENSOR)) == [DAYS[3]]
+    assert 0 in named(project, "late_changes")
+    assert "may have expired" in project.failure("dwd.t", partition=DAYS[0])
+    source.delete_consumer("reader.dwd.t")
+    source.expire_snapshots(retain_last=1)
+    if marked:
+        assert "may have expired" in project.failure("dwd.t", partition=DAYS[1])
+    assert project.rows("dwd.t", "id") == [(0,), (1,), (2,), (3,), (4,), (9,)]
+
+    project.materialize("dwd.t", partition=DAYS[0], tags={"lakehouse/replace_expired": "true"})
+    change(project, 0, number=8)
+    assert DAYS[0] in partitions_of(project.settle(SENSOR))
+
+
+def test_a_static_partition_that_spans_its_inputs_days_rolls_on_with_it(project):
+    source = create(project, **PARTITIONS)
+    zero = {"partitions_def": dg.StaticPartitionsDefinition(["0"]), "partition_by": "v"}
+    project.define(copy_of(ins={"rows": lh.In("ods.t", window="v")}, **zero)).settle(SENSOR)
+    source.expire_partitions()
+    assert project.settle(SENSOR) == []
+
+    project.write("ods.t", id=[9], dt=DAYS[-1:], v=[0])
+
+    assert partitions_of(project.settle(SENSOR)) == ["0"]
+    assert project.rows("dwd.t", "id") == [(2,), (3,), (4,), (9,)]
