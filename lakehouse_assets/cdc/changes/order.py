@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from storage_core.format.schema import DELETE, INSERT
+from storage_core.format.schema import DELETE, INSERT, KIND_NAMES, ROW_KIND
 
 # The columns that events carry beside the row's own.
 PREFIX = "_lakehouse_"
@@ -26,6 +26,12 @@ UNSENT = PREFIX + "unsent_"  # and a case-folded column name: true where the sou
 TRUNCATE = 4  # an OP, beside the row kinds
 
 Ints = NDArray[np.int64]
+
+
+def writable(events: pa.Table) -> pa.Table:
+    """Events as a write takes them: the rows' own columns, and their row kinds."""
+    rows = events.select([name for name in events.column_names if not name.startswith(PREFIX)])
+    return rows.append_column(ROW_KIND, pa.array(KIND_NAMES).take(events[OP]))
 
 
 def after_truncates(events: pa.Table) -> pa.Table:

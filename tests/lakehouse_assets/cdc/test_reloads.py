@@ -6,7 +6,7 @@ import pytest
 
 from lakehouse_assets import cdc
 from lakehouse_assets.cdc import Discover, TableSpec
-from lakehouse_assets.cdc.sink.databases import change_buffer
+from lakehouse_assets.cdc.sink.databases import feed_decoder
 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, v int); INSERT INTO t VALUES (1, 10), (2, 20)"
 UNLOGGED = "ALTER TABLE t ADD flag int DEFAULT 7"  # a change that only a reload brings
@@ -115,7 +115,7 @@ def test_a_bad_value_stops_the_table_only_until_it_is_mended_at_the_source(pg, m
 
 @pytest.mark.parametrize("case", ["many", "no key", "in the key"])
 def test_where_single_rows_cannot_be_read_again_a_mended_table_is_reloaded(pg, monkeypatch, case):
-    monkeypatch.setattr(change_buffer, "_MOST_MENDS", 2 if case == "many" else 100)
+    monkeypatch.setattr(feed_decoder, "_MOST_MENDS", 2 if case == "many" else 100)
     key = {"many": ", PRIMARY KEY (id)", "no key": "", "in the key": ", PRIMARY KEY (v)"}[case]
     pg(
         f"CREATE TABLE t (id int, v int{key}); ALTER TABLE t REPLICA IDENTITY FULL; "

@@ -7,7 +7,7 @@ from collections.abc import Generator
 from contextlib import closing
 
 from lakehouse_assets.cdc.results import TableResult
-from lakehouse_assets.cdc.runners.databases.log_reader import Stream
+from lakehouse_assets.cdc.runners.databases.log_reader import LogReader
 from lakehouse_assets.cdc.runners.databases.runner import Sync, Work
 from lakehouse_assets.cdc.runners.databases.session import Session, session_of
 from lakehouse_assets.cdc.sink.databases.compactor import Compactor
@@ -36,7 +36,7 @@ class _Follower(Sync):
     def __init__(self, session: Session, interval: float) -> None:
         super().__init__(session)
         self._interval, self._compactor = interval, Compactor()
-        self._stream: Stream | None = None
+        self._stream: LogReader | None = None
         self._loading: _Background | None = None
         self._waiting: Work = {}
         self._seen: tuple[Position, dict[Origin, SourceTable | None]] | None = None
@@ -91,7 +91,7 @@ class _Follower(Sync):
         if returned or now >= self._survey_at or any(mirror.stale for mirror in self._at_hand()):
             self.session.survey()
             self._survey_at = now + max(SURVEY_SECONDS, 20 * (time.monotonic() - now))
-            if self._stream and any(mirror.stale for mirror in self._stream.intakes):
+            if self._stream and any(mirror.stale for mirror in self._stream.buffers):
                 self._close_stream()
             self._waiting = self.sort_out(self._at_hand())
             self._choose_stream()
@@ -119,8 +119,8 @@ class _Follower(Sync):
         stream = self._stream
         if (
             stream
-            and set(ready) == set(stream.intakes)
-            and all(it.state is m.state for m, it in stream.intakes.items())
+            and set(ready) == set(stream.buffers)
+            and all(it.state is m.state for m, it in stream.buffers.items())
         ):
             return
         self._close_stream()
@@ -129,7 +129,7 @@ class _Follower(Sync):
     def _advance(self) -> None:
         stream = self._stream
         assert stream is not None
-        if not stream.intakes:
+        if not stream.buffers:
             time.sleep(min(self._interval, 0.2))
         elif not self.read(stream, seconds=self._interval):
             self._close_stream()
@@ -141,11 +141,11 @@ class _Follower(Sync):
         stream.commit(idle=due)
         if due:
             self._release_at = time.monotonic() + RELEASE_SECONDS
-            moving = [*stream.intakes, *(self._loading.mirrors if self._loading else ())]
+            moving = [*stream.buffers, *(self._loading.mirrors if self._loading else ())]
             # A load that is beginning has a position which is not stored yet.
             limit = self._loading.start_after if self._loading else self.database.position()
             self.session.release(moving=moving, at_most=limit)
-        if stream.position and not stream.intakes:
+        if stream.position and not stream.buffers:
             self._close_stream()
 
     def _close_stream(self) -> None:

@@ -10,7 +10,7 @@ from itertools import chain
 import msgspec
 
 from lakehouse_assets.cdc.sink.databases.cascades import Cascades
-from lakehouse_assets.cdc.sink.databases.change_buffer import Intake, Tap
+from lakehouse_assets.cdc.sink.databases.change_buffer import ChangeBuffer, FeedReader
 from lakehouse_assets.cdc.sink.databases.compactor import Compactor
 from lakehouse_assets.cdc.sink.databases.mirror import Mirror, MustReload
 from lakehouse_assets.cdc.sources.database import (
@@ -36,29 +36,29 @@ _DECODED_BYTES = 64 << 20
 _EVENT_BYTES = 200  # in memory, beside its rows
 
 
-class Stream:
+class LogReader:
     """The log from the lowest position of some tables. A table that fails leaves it, and the rest go on."""
 
     def __init__(
         self, database: Database, mirrors: Sequence[Mirror], batch_bytes: int, compactor: Compactor | None
     ) -> None:
-        self.intakes = {mirror: Intake(mirror, database, compactor) for mirror in mirrors}
+        self.buffers = {mirror: ChangeBuffer(mirror, database, compactor) for mirror in mirrors}
         self._database, self._most_bytes = database, batch_bytes
         self._batch_bytes = min(batch_bytes, _FIRST_BATCH_BYTES)
-        self._taps: dict[Origin, list[Tap]] = {}
-        for intake in self.intakes.values():
-            for tap in intake.taps:
-                self._taps.setdefault(tap.feed.table.origin, []).append(tap)
-        self._cascades = Cascades(database, self._taps, self._try)
+        self._readers: dict[Origin, list[FeedReader]] = {}
+        for buffer in self.buffers.values():
+            for reader in buffer.readers:
+                self._readers.setdefault(reader.feed.table.origin, []).append(reader)
+        self._cascades = Cascades(database, self._readers, self._try)
         self.position: Position = self.lowest() or ""
         self._log: Generator[Event, None, None] | None = None
         self._ahead: deque[Event | LakehouseError] = deque()  # read from the log, and not yet taken
-        for intake in list(self.intakes.values()):
-            self._try(intake, intake.apply_declaration)
+        for buffer in list(self.buffers.values()):
+            self._try(buffer, buffer.apply_declaration)
 
     def lowest(self) -> Position | None:
         """Where the log would have to start for the tables that are left."""
-        return min((mirror.holds for mirror in self.intakes if mirror.holds), default=None)
+        return min((mirror.holds for mirror in self.buffers if mirror.holds), default=None)
 
     def read(self, *, end: Position | None = None, seconds: float | None = None) -> None:
         """Take changes up to the first transaction's end that is past a full batch, `end` or `seconds`."""
@@ -66,9 +66,11 @@ class Stream:
             self._close_log()
             self.position = lowest
         if self._log is None:
-            self._log = self._database.log([_latest(it) for it in self._taps.values() if it], self.position)
+            self._log = self._database.log(
+                [_latest(it) for it in self._readers.values() if it], self.position
+            )
         deadline = None if seconds is None else time.monotonic() + seconds
-        taken, checked, tables = 0, 0, len(self.intakes)
+        taken, checked, tables = 0, 0, len(self.buffers)
         for event in chain(self._taken_ahead(), self._log):
             if isinstance(event, Boundary):
                 self.position = max(self.position, event.position)
@@ -78,25 +80,25 @@ class Stream:
                 if (
                     (end is not None and self.position >= end)
                     or (deadline is not None and time.monotonic() >= deadline)
-                    or len(self.intakes) < tables
+                    or len(self.buffers) < tables
                 ):
                     return
                 continue
-            for tap in self._taps.get(event.origin, ()):
-                if event.at <= tap.feed.position:
+            for reader in self._readers.get(event.origin, ()):
+                if event.at <= reader.feed.position:
                     continue
                 try:
                     if isinstance(event, Rows):
                         taken += event.size
-                        tap.intake.take(tap, event)
+                        reader.buffer.take(reader, event)
                     elif isinstance(event, Cascaded):
                         taken += self._cascades.take(event)
                     elif isinstance(event, Stale) and event.dropped and not self._exists(event.origin):
-                        self._lose(tap)
+                        self._lose(reader)
                     else:
-                        tap.intake.handle(tap, event)
+                        reader.buffer.handle(reader, event)
                 except (LakehouseError, MustReload) as error:
-                    self._fail(tap.intake, error)
+                    self._fail(reader.buffer, error)
             if taken - checked > _UNDECODED_BYTES // 4:
                 checked = taken
                 self._make_room()
@@ -104,14 +106,14 @@ class Stream:
     def catch_up(self, now: Mapping[Origin, SourceTable | None]) -> None:
         """Take definitions that held at the place which the log has reached. None is a table that is gone."""
         for origin, table in now.items():
-            for tap in self._taps.get(origin, ()):
+            for reader in self._readers.get(origin, ()):
                 if table is None:
-                    self._try(tap.intake, partial(self._lose, tap))
+                    self._try(reader.buffer, partial(self._lose, reader))
                     continue
-                if (known := tap.feed.table.foreign_keys) != table.foreign_keys:
+                if (known := reader.feed.table.foreign_keys) != table.foreign_keys:
                     self._cascades.catch_up(known, table.foreign_keys)
                     self._close_log()  # it must watch other tables
-                self._try(tap.intake, partial(tap.intake.catch_up, tap, table))
+                self._try(reader.buffer, partial(reader.buffer.catch_up, reader, table))
 
     def commit(self, *, idle: bool, reading_to: Position | None = None) -> None:
         """Commit the tables that have changes, and with `idle` the positions of the others.
@@ -119,13 +121,13 @@ class Stream:
         With `reading_to`, the log is read on meanwhile, at most so far, so that the source need not wait.
         """
 
-        def attempt(intake: Intake) -> LakehouseError | MustReload | None:
-            feeds = intake.state.feeds
+        def attempt(buffer: ChangeBuffer) -> LakehouseError | MustReload | None:
+            feeds = buffer.state.feeds
             becomes_exact = any(feed.position < feed.loaded <= self.position for feed in feeds)
             try:
-                if intake.dirty or becomes_exact or (idle and any(f.position < self.position for f in feeds)):
-                    intake.commit(self.position)
-                intake.mirror.publish()
+                if buffer.dirty or becomes_exact or (idle and any(f.position < self.position for f in feeds)):
+                    buffer.commit(self.position)
+                buffer.mirror.publish()
             except (LakehouseError, MustReload) as error:
                 return error
             return None
@@ -133,7 +135,7 @@ class Stream:
         self._cascades.settle(self._read_to)
         if reading_to is not None:  # decoding may ask the source, which is for one thread at a time
             self._decode()
-        busy = [it for it in self.intakes.values() if idle or it.dirty or not it.mirror.settled]
+        busy = [it for it in self.buffers.values() if idle or it.dirty or not it.mirror.settled]
         attempts = [partial(attempt, it) for it in busy]
         if reading_to is None:
             errors = on_threads(attempts)
@@ -142,15 +144,15 @@ class Stream:
                 committing = pool.submit(on_threads, attempts)
                 self._read_ahead(reading_to, committing.done)
                 errors = committing.result()
-        for intake, error in zip(busy, errors, strict=True):
+        for buffer, error in zip(busy, errors, strict=True):
             if error is not None:
-                self._fail(intake, error)
+                self._fail(buffer, error)
 
     def close(self) -> None:
         """Disconnect. Tables with changes that were not committed must be opened again."""
-        for mirror, intake in self.intakes.items():
-            mirror.stale |= intake.dirty
-            intake.discard()
+        for mirror, buffer in self.buffers.items():
+            mirror.stale |= buffer.dirty
+            buffer.discard()
         self._close_log()
 
     def _read_to(self, end: Position) -> Position:
@@ -191,46 +193,46 @@ class Stream:
             yield event
 
     def _decode(self) -> None:
-        for intake in list(self.intakes.values()):
-            self._try(intake, intake.decode)
+        for buffer in list(self.buffers.values()):
+            self._try(buffer, buffer.decode)
 
     def _exists(self, origin: Origin) -> bool:
         return any(table.origin == origin for table in self._database.tables())
 
-    def _lose(self, tap: Tap) -> None:
+    def _lose(self, reader: FeedReader) -> None:
         """Keep the last rows of a source table that is gone."""
-        intake, origin = tap.intake, tap.feed.table.origin
-        if len(intake.taps) == 1:
-            intake.commit(self.position)
+        buffer, origin = reader.buffer, reader.feed.table.origin
+        if len(buffer.readers) == 1:
+            buffer.commit(self.position)
             raise MustReload("its source table was dropped or renamed")
-        intake.mirror.warn(f"{qualified(origin)} is gone from the source. Its rows stay.")
-        self._taps[origin] = [other for other in self._taps[origin] if other is not tap]
-        intake.remove(tap)
+        buffer.mirror.warn(f"{qualified(origin)} is gone from the source. Its rows stay.")
+        self._readers[origin] = [other for other in self._readers[origin] if other is not reader]
+        buffer.remove(reader)
 
     def _make_room(self) -> None:
-        if sum(intake.undecoded for intake in self.intakes.values()) > _UNDECODED_BYTES:
+        if sum(buffer.undecoded for buffer in self.buffers.values()) > _UNDECODED_BYTES:
             self._decode()
-        if sum(intake.pending.bytes for intake in self.intakes.values()) > _DECODED_BYTES:
-            for intake in self.intakes.values():
-                intake.pending.spill()
+        if sum(buffer.pending.bytes for buffer in self.buffers.values()) > _DECODED_BYTES:
+            for buffer in self.buffers.values():
+                buffer.pending.spill()
 
-    def _try(self, intake: Intake, work: Callable[[], None]) -> None:
+    def _try(self, buffer: ChangeBuffer, work: Callable[[], None]) -> None:
         try:
             work()
         except (LakehouseError, MustReload) as error:
-            self._fail(intake, error)
+            self._fail(buffer, error)
 
-    def _fail(self, intake: Intake, error: LakehouseError | MustReload) -> None:
-        del self.intakes[intake.mirror]
-        for tap in intake.taps:
-            origin = tap.feed.table.origin
-            self._taps[origin] = [other for other in self._taps[origin] if other is not tap]
-        intake.discard()
-        intake.mirror.fail(error)
+    def _fail(self, buffer: ChangeBuffer, error: LakehouseError | MustReload) -> None:
+        del self.buffers[buffer.mirror]
+        for reader in buffer.readers:
+            origin = reader.feed.table.origin
+            self._readers[origin] = [other for other in self._readers[origin] if other is not reader]
+        buffer.discard()
+        buffer.mirror.fail(error)
 
 
-def _latest(taps: Sequence[Tap]) -> SourceTable:
+def _latest(readers: Sequence[FeedReader]) -> SourceTable:
     """The newest of a source table's known definitions, with the foreign keys of them all."""
-    keys = dict.fromkeys(key for tap in taps for key in tap.feed.table.foreign_keys)
-    latest = max((tap.feed for tap in taps), key=lambda feed: feed.position)
+    keys = dict.fromkeys(key for reader in readers for key in reader.feed.table.foreign_keys)
+    latest = max((reader.feed for reader in readers), key=lambda feed: feed.position)
     return msgspec.structs.replace(latest.table, foreign_keys=tuple(keys))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 
 from lakehouse_assets.cdc.results import TableResult
-from lakehouse_assets.cdc.runners.databases.log_reader import BATCH_BYTES, Stream
+from lakehouse_assets.cdc.runners.databases.log_reader import BATCH_BYTES, LogReader
 from lakehouse_assets.cdc.runners.databases.session import Session, reopen, session_of
 from lakehouse_assets.cdc.sink import reloads
 from lakehouse_assets.cdc.sink.databases.compactor import Compactor
@@ -78,31 +78,31 @@ class Sync:
         """This goes before any other cause of a reload, which would not tag the rows that the source lost."""
         self.session.check_positions(filter(self.session.is_ours, mirrors), Diverged)
 
-    def stream(self, mirrors: Sequence[Mirror], compactor: Compactor | None = None) -> Stream:
+    def stream(self, mirrors: Sequence[Mirror], compactor: Compactor | None = None) -> LogReader:
         """The log for those of some tables whose positions it still has."""
         self.session.check_positions(mirrors)
-        return Stream(
+        return LogReader(
             self.database, [mirror for mirror in mirrors if mirror.streams], self.batch_bytes, compactor
         )
 
-    def read(self, stream: Stream, *, end: Position | None = None, seconds: float | None = None) -> bool:
+    def read(self, stream: LogReader, *, end: Position | None = None, seconds: float | None = None) -> bool:
         """Read on. False if the log turns out to be gone, which stops the tables that are furthest behind."""
         try:
             stream.read(end=end, seconds=seconds)
         except PositionLost as error:
             lowest = stream.lowest()
-            for mirror in [mirror for mirror in stream.intakes if mirror.holds == lowest]:
+            for mirror in [mirror for mirror in stream.buffers if mirror.holds == lowest]:
                 self.session.lose(mirror, error)
             return False
         return True
 
-    def differing(self, stream: Stream) -> dict[Origin, SourceTable | None]:
+    def differing(self, stream: LogReader) -> dict[Origin, SourceTable | None]:
         """What the last survey found for each source table whose known definition is another."""
-        known = (feed.table for intake in stream.intakes.values() for feed in intake.state.feeds)
+        known = (feed.table for buffer in stream.buffers.values() for feed in buffer.state.feeds)
         found = self.session.tables
         return {table.origin: found.get(table.origin) for table in known if table != found.get(table.origin)}
 
-    def catch_up(self, stream: Stream, seen: Mapping[Origin, SourceTable | None]) -> None:
+    def catch_up(self, stream: LogReader, seen: Mapping[Origin, SourceTable | None]) -> None:
         """Take definitions seen before the log got here. If they still hold, they hold here."""
         if seen:
             now = {table.origin: table for table in self.database.tables()}
@@ -182,7 +182,7 @@ class _Once(Sync):
 
     def _drain(self, mirrors: Sequence[Mirror], end: Position) -> bool:
         with closing(self.stream(mirrors)) as stream:
-            while stream.intakes and stream.position < end:
+            while stream.buffers and stream.position < end:
                 if not self.read(stream, end=end):
                     return False
                 if stream.position < end:
@@ -190,6 +190,6 @@ class _Once(Sync):
                 self.progressed()
             self.catch_up(stream, self.differing(stream))
             stream.commit(idle=True)
-            if len(stream.intakes) == len(self.session.mirrors):  # cheaper while the log is still open
-                self.session.release(moving=stream.intakes, at_most=end)
+            if len(stream.buffers) == len(self.session.mirrors):  # cheaper while the log is still open
+                self.session.release(moving=stream.buffers, at_most=end)
         return True

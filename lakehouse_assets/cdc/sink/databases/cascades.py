@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from lakehouse_assets.cdc.sink.databases import suspects
-from lakehouse_assets.cdc.sink.databases.change_buffer import Intake, Tap
+from lakehouse_assets.cdc.sink.databases.change_buffer import ChangeBuffer, FeedReader
 from lakehouse_assets.cdc.sink.databases.loader import still_has
 from lakehouse_assets.cdc.sink.databases.mirror import MustReload
 from lakehouse_assets.cdc.sink.databases.suspects import UNKNOWN, Action, Recount, distinct, is_stored
@@ -36,7 +36,9 @@ from storage_core.merge.key_order import find_keys
 _DECODE_BYTES = 4 << 20
 _ROUNDS = 10  # of reading on for a table with no key, each of which may bring more cascades
 _ALTERED = "it was altered after a foreign key had changed its rows"
-_Attempt = Callable[[Intake, Callable[[], None]], None]  # does some work, and deals with the table's failure
+_Attempt = Callable[
+    [ChangeBuffer, Callable[[], None]], None
+]  # does some work, and deals with the table's failure
 
 
 @dataclass
@@ -49,14 +51,16 @@ class _Ahead:
 
 
 class Cascades:
-    """The cascades of one reading of the log. `taps` are the tables that still take part in it."""
+    """The cascades of one reading of the log. `readers` are the tables that still take part in it."""
 
-    def __init__(self, database: Database, taps: Mapping[Origin, Sequence[Tap]], attempt: _Attempt) -> None:
-        self._database, self._taps, self._attempt = database, taps, attempt
+    def __init__(
+        self, database: Database, readers: Mapping[Origin, Sequence[FeedReader]], attempt: _Attempt
+    ) -> None:
+        self._database, self._readers, self._attempt = database, readers, attempt
         self._waiting: dict[tuple[ForeignKey, Decoder], list[Rows]] = defaultdict(list)
         self._bytes = 0
         self._actions: list[Action] = []
-        self._ahead: dict[Tap, _Ahead] = defaultdict(_Ahead)
+        self._ahead: dict[FeedReader, _Ahead] = defaultdict(_Ahead)
 
     def take(self, event: Cascaded) -> int:
         """Note an event, and say how many bytes are new. Each table that it may reach gives the same."""
@@ -86,12 +90,12 @@ class Cascades:
             self._decode()
             if not self._actions:
                 break
-            trace = _Trace(self._taps, self._ahead, self._attempt)
+            trace = _Trace(self._readers, self._ahead, self._attempt)
             trace.follow(self._actions)
             self._actions = []
             for recount in sorted(self._refresh(trace), key=lambda it: it.position):
                 position = read_to(recount.position if left else "")
-                self._try(recount.tap, partial(recount.apply, position))
+                self._try(recount.reader, partial(recount.apply, position))
         for ahead in self._ahead.values():
             ahead.rows = [it for it in ahead.rows if it[0] > position]
 
@@ -101,41 +105,41 @@ class Cascades:
         self._waiting.clear()
         self._bytes = 0
 
-    def _try(self, tap: Tap, work: Callable[[], None]) -> None:
-        if tap in self._taps[tap.feed.table.origin]:
-            self._attempt(tap.intake, work)
+    def _try(self, reader: FeedReader, work: Callable[[], None]) -> None:
+        if reader in self._readers[reader.feed.table.origin]:
+            self._attempt(reader.buffer, work)
 
     def _refresh(self, trace: "_Trace") -> list[Recount]:
-        replaced: dict[Tap, pa.Table] = {}
+        replaced: dict[FeedReader, pa.Table] = {}
         recounts: list[Recount] = []
 
-        def refresh(tap: Tap) -> None:
-            origin, found = tap.feed.table.origin, trace.suspects[tap]
-            if not (actions := [it for it in trace.actions[origin] if it.last > tap.feed.position]):
+        def refresh(reader: FeedReader) -> None:
+            origin, found = reader.feed.table.origin, trace.suspects[reader]
+            if not (actions := [it for it in trace.actions[origin] if it.last > reader.feed.position]):
                 return
             try:
-                if tap.intake.layout(tap).keyless:
-                    recounts.extend(filter(None, [Recount.read(self._database, tap, actions, found)]))
+                if reader.layout.keyless:
+                    recounts.extend(filter(None, [Recount.read(self._database, reader, actions, found)]))
                     return
-                rows = suspects.refresh(self._database, tap, actions, found, trace.involved(origin))
+                rows = suspects.refresh(self._database, reader, actions, found, trace.involved(origin))
             except (NotFound, pa.ArrowInvalid):
                 raise MustReload(_ALTERED) from None
             if rows is not None:
-                replaced[tap] = rows
+                replaced[reader] = rows
 
-        def confirm(tap: Tap) -> None:
-            known, table = tap.feed.table, now.get(tap.feed.table.origin)
+        def confirm(reader: FeedReader) -> None:
+            known, table = reader.feed.table, now.get(reader.feed.table.origin)
             if not still_has(known, table and self._database.carry_over(known, table), exactly=False):
                 raise MustReload(_ALTERED)
-            tap.feed.fetched = self._ahead[tap].until = end
-            self._ahead[tap].rows.append((end, replaced[tap]))
+            reader.feed.fetched = self._ahead[reader].until = end
+            self._ahead[reader].rows.append((end, replaced[reader]))
 
-        for tap in trace.suspects:
-            self._try(tap, partial(refresh, tap))
+        for reader in trace.suspects:
+            self._try(reader, partial(refresh, reader))
         if replaced:
             end, now = self._database.bookmark(), {it.origin: it for it in self._database.tables()}
-        for tap in replaced:
-            self._try(tap, partial(confirm, tap))
+        for reader in replaced:
+            self._try(reader, partial(confirm, reader))
         return recounts
 
 
@@ -143,12 +147,17 @@ class _Trace:
     """Follows actions from table to table. A table's suspects are None if any of its rows may be one."""
 
     def __init__(
-        self, taps: Mapping[Origin, Sequence[Tap]], ahead: Mapping[Tap, _Ahead], attempt: _Attempt
+        self,
+        readers: Mapping[Origin, Sequence[FeedReader]],
+        ahead: Mapping[FeedReader, _Ahead],
+        attempt: _Attempt,
     ) -> None:
         self.actions: dict[Origin, list[Action]] = defaultdict(list)
-        self.suspects: dict[Tap, pa.Table | None] = {}
-        self._taps, self._ahead, self._attempt = taps, ahead, attempt
-        self._keys = {key for own in taps.values() for tap in own for key in tap.feed.table.foreign_keys}
+        self.suspects: dict[FeedReader, pa.Table | None] = {}
+        self._readers, self._ahead, self._attempt = readers, ahead, attempt
+        self._keys = {
+            key for own in readers.values() for reader in own for key in reader.feed.table.foreign_keys
+        }
         self._passed: dict[ForeignKey, pa.Table] = {}
 
     def follow(self, todo: list[Action]) -> None:
@@ -158,8 +167,8 @@ class _Trace:
             own = [action for action in todo if action.key.child == origin]
             todo = [action for action in todo if action.key.child != origin]
             self.actions[origin] += own
-            for tap in self._taps.get(origin, ()):
-                self._attempt(tap.intake, partial(self._suspect, tap, own))
+            for reader in self._readers.get(origin, ()):
+                self._attempt(reader.buffer, partial(self._suspect, reader, own))
             for key in (it for it in self._keys if it.parent == origin):
                 todo += [*self._deletes(key), *_updates(key, own)]
 
@@ -168,16 +177,18 @@ class _Trace:
         referring = {name for key in self._keys if key.child == origin for name in key.columns}
         return referring | {name for key in self._keys if key.parent == origin for name in key.referenced}
 
-    def _suspect(self, tap: Tap, actions: Sequence[Action]) -> None:
-        tap.intake.decode()
-        feed, ahead = tap.feed, self._ahead[tap]
+    def _suspect(self, reader: FeedReader, actions: Sequence[Action]) -> None:
+        reader.buffer.decode()
+        feed, ahead = reader.feed, self._ahead[reader]
         if feed.ahead and feed.ahead != ahead.until:
             ahead.unknown_until = feed.ahead
-        if tap in self.suspects and self.suspects[tap] is None:
+        if reader in self.suspects and self.suspects[reader] is None:
             return
-        found = suspects.find(tap, actions, self.involved(feed.table.origin))
-        earlier = self.suspects.get(tap)
-        self.suspects[tap] = found if found is None or earlier is None else pa.concat_tables([earlier, found])
+        found = suspects.find(reader, actions, self.involved(feed.table.origin))
+        earlier = self.suspects.get(reader)
+        self.suspects[reader] = (
+            found if found is None or earlier is None else pa.concat_tables([earlier, found])
+        )
 
     def _deletes(self, key: ForeignKey) -> Iterator[Action]:
         """What a key did when cascades deleted rows of its parent, less what has been passed on before."""
@@ -185,28 +196,28 @@ class _Trace:
         if not (key.on_delete and any(it.deletes for it in actions)) or passed is UNKNOWN:
             return
         first, last = min(it.first for it in actions), max(it.last for it in actions)
-        known = (self._referenced(tap, key, first) for tap in self._taps.get(key.parent, ()))
+        known = (self._referenced(reader, key, first) for reader in self._readers.get(key.parent, ()))
         self._passed[key] = values = next((it for it in known if it is not None), UNKNOWN)
         if passed is not None and values is not UNKNOWN:
             values = values.filter(find_keys(values.columns, passed.cast(values.schema).columns) < 0)
         if values is UNKNOWN or len(values):
             yield Action(key, True, first, last, values)
 
-    def _referenced(self, tap: Tap, key: ForeignKey, since: str) -> pa.Table | None:
+    def _referenced(self, reader: FeedReader, key: ForeignKey, since: str) -> pa.Table | None:
         """The values to which `key` refers in a table's suspects, if the table has had them all."""
-        intake, ahead, own = tap.intake, self._ahead[tap], self.suspects.get(tap)
-        assert intake.mirror.table is not None
-        options, layout = definition(intake.mirror.table).options, intake.layout(tap)
+        buffer, ahead, own = reader.buffer, self._ahead[reader], self.suspects.get(reader)
+        assert buffer.mirror.table is not None
+        options, layout = definition(buffer.mirror.table).options, reader.layout
         if (
             own is None
-            or since <= max(tap.feed.position, ahead.unknown_until)
+            or since <= max(reader.feed.position, ahead.unknown_until)
             or not all(is_stored(layout, name) for name in key.referenced)
             or options.merge_engine != "deduplicate"
             or options.row_expiry
             or options.partition_expiry
-            or intake.truncated
-            or intake.mirror.job.rejects
-            or intake.mirror.is_outdated()
+            or buffer.truncated
+            or buffer.mirror.job.rejects
+            or buffer.mirror.is_outdated()
         ):
             return None
         names, parts = [layout.fields[name].name for name in key.referenced], [own]

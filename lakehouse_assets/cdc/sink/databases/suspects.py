@@ -19,7 +19,7 @@ from lakehouse_assets import checksums
 from lakehouse_assets.cdc.changes import order, unfit
 from lakehouse_assets.cdc.changes.digest import Digest, per_key
 from lakehouse_assets.cdc.sink.databases import keyless
-from lakehouse_assets.cdc.sink.databases.change_buffer import Intake, Tap
+from lakehouse_assets.cdc.sink.databases.change_buffer import ChangeBuffer, FeedReader
 from lakehouse_assets.cdc.sink.databases.current import conformed, rows_now
 from lakehouse_assets.cdc.sink.databases.layout import Layout
 from lakehouse_assets.cdc.sink.databases.mirror import MustReload
@@ -77,27 +77,27 @@ def _compared(layout: Layout, involved: Iterable[str]) -> list[str]:
     return [layout.fields[name].name for name in dict.fromkeys(names) if name in layout.fields]
 
 
-def _versions(intake: Intake, columns: list[str], where: str | None = None) -> Iterator[pa.Table]:
+def _versions(buffer: ChangeBuffer, columns: list[str], where: str | None = None) -> Iterator[pa.Table]:
     """The rows that a table holds, and every version that waits for its commit."""
-    table = intake.mirror.table
+    table = buffer.mirror.table
     assert table is not None
-    if not intake.truncated:
+    if not buffer.truncated:
         yield from (pa.table(batch) for batch in table.batches(columns=columns, where=where))
-    for block in intake.blocks(definition(table)):
+    for block in buffer.blocks(definition(table)):
         yield block.select(columns).filter(pc.not_equal(block[order.OP], DELETE))
 
 
-def find(tap: Tap, actions: Sequence[Action], involved: Iterable[str]) -> pa.Table | None:
+def find(reader: FeedReader, actions: Sequence[Action], involved: Iterable[str]) -> pa.Table | None:
     """The versions of a table's rows that some actions may have changed. None if that may be any."""
-    intake, layout = tap.intake, tap.intake.layout(tap)
+    buffer, layout = reader.buffer, reader.layout
     conditions = [_condition(layout, action.old) for action in actions]
     if not all(conditions):
         return None
     columns, filters, found = _compared(layout, involved), [_filter(it) for it in conditions], []
-    for rows in _versions(intake, columns, " OR ".join(filters) if all(filters) else None):
+    for rows in _versions(buffer, columns, " OR ".join(filters) if all(filters) else None):
         each = (reduce(pc.and_, (_may_equal(rows[n], v) for n, v in it.items())) for it in conditions)
         found.append(rows.filter(reduce(pc.or_, each)))
-    return _joined(intake, columns, found)
+    return _joined(buffer, columns, found)
 
 
 def _condition(layout: Layout, old: pa.Table) -> dict[str, pa.Array]:
@@ -135,27 +135,27 @@ def _filter(condition: Mapping[str, pa.Array]) -> str:
 
 def refresh(
     database: Database,
-    tap: Tap,
+    reader: FeedReader,
     actions: Sequence[Action],
     suspects: pa.Table | None,
     involved: Iterable[str],
 ) -> pa.Table | None:
     """Bring a table's suspects to the source's rows. Gives them as they were, or None if nothing was read."""
-    intake, layout = tap.intake, tap.intake.layout(tap)
+    buffer, layout = reader.buffer, reader.layout
     moves = [action.new for action in actions if action.moves(layout)]
     if suspects is not None and not len(suspects) and not moves:
         return None
     if not layout.key:
         raise MustReload(_NO_KEY)
     key = [layout.fields[name].name for name in layout.key]
-    others = [intake.layout(other) for other in intake.taps if other is not tap]
+    others = [other.layout for other in buffer.readers if other is not reader]
     unchanged_stay = suspects is not None and not moves  # in some collations most rows are suspects
     if suspects is None:
         columns = _compared(layout, layout.fields if moves else involved)
-        keys = _differing(database, intake, [layout, *others], columns, key, new=bool(moves))
-        versions = _versions(intake, columns) if len(keys) else ()
+        keys = _differing(database, buffer, [layout, *others], columns, key, new=bool(moves))
+        versions = _versions(buffer, columns) if len(keys) else ()
         suspects, moves = (
-            _joined(intake, columns, (it.filter(_among(it.select(key), keys)) for it in versions)),
+            _joined(buffer, columns, (it.filter(_among(it.select(key), keys)) for it in versions)),
             [],
         )
     else:
@@ -167,14 +167,16 @@ def refresh(
         now = conformed(layout, rows, suspects.schema)
         gone = some.filter(~_among(some, now))
         if len(gone := gone.filter(~_among(gone, rows_now(database, others, gone, gone.schema)))):
-            intake.delete(gone)
+            buffer.delete(gone)
         if unchanged_stay:
             changed = suspects.filter(~np.isin(checksums.of_rows(suspects), checksums.of_rows(now)))
             rows = rows.filter(_among(now.select(key), changed))
-        _add(tap, rows, UPDATE_AFTER)
+        _add(reader, rows, UPDATE_AFTER)
     for new in moves:
         for at in range(0, len(new), _LISTED):
-            _add(tap, database.fetch(layout.source, new.slice(at, _LISTED), layout.reading()), UPDATE_AFTER)
+            _add(
+                reader, database.fetch(layout.source, new.slice(at, _LISTED), layout.reading()), UPDATE_AFTER
+            )
     return suspects
 
 
@@ -185,7 +187,7 @@ class Recount:
     Rows from later than the table's position would be counted twice, so the log must first get there.
     """
 
-    tap: Tap
+    reader: FeedReader
     values: dict[str, pa.Array]  # by the source's names, in the table's types
     columns: tuple[Column, ...]
     rows: pa.Table
@@ -193,10 +195,10 @@ class Recount:
 
     @classmethod
     def read(
-        cls, database: Database, tap: Tap, actions: Sequence[Action], suspects: pa.Table | None
+        cls, database: Database, reader: FeedReader, actions: Sequence[Action], suspects: pa.Table | None
     ) -> "Recount | None":
         """The rows with the suspects' values, and with those that they may have been given."""
-        layout = tap.intake.layout(tap)
+        layout = reader.layout
         parts: dict[str, list[pa.Array]] = defaultdict(list)
         if suspects is None:
             raise MustReload(_NO_KEY)
@@ -217,13 +219,13 @@ class Recount:
         rows, position = database.snapshot_of(layout.source, values, _CHUNK_ROWS, layout.reading())
         if len(rows) == _CHUNK_ROWS:
             raise MustReload(_NO_KEY)
-        return cls(tap, values, layout.source.columns, rows, position)
+        return cls(reader, values, layout.source.columns, rows, position)
 
     def apply(self, reached: Position) -> None:
         """Add the inserts and deletes that make the table's rows these, once the log has `reached` them."""
-        intake = self.tap.intake
-        intake.decode()
-        layout, table = intake.layout(self.tap), intake.mirror.table
+        buffer = self.reader.buffer
+        buffer.decode()
+        layout, table = self.reader.layout, buffer.mirror.table
         assert table is not None
         if reached < self.position or layout.source.columns != self.columns:
             raise MustReload(_NO_KEY)
@@ -234,23 +236,23 @@ class Recount:
         def chosen(rows: pa.Table) -> pa.ChunkedArray:
             return reduce(pc.or_, (pc.is_in(trimmed(rows[n]), trimmed(it)) for n, it in wanted.items()))
 
-        now = conformed(layout, self.rows, _joined(intake, columns, ()).schema)
+        now = conformed(layout, self.rows, _joined(buffer, columns, ()).schema)
         rows, parts = self.rows.filter(chosen(now)), [now.filter(chosen(now))]
         steps = [np.ones(len(rows), np.int64)]
-        stored = () if intake.truncated else map(pa.table, table.batches(columns=columns))
-        for block in chain(stored, intake.blocks(definition(table))):
+        stored = () if buffer.truncated else map(pa.table, table.batches(columns=columns))
+        for block in chain(stored, buffer.blocks(definition(table))):
             own = block.filter(chosen(block))
             parts.append(own.select(columns))
             deletes = own[order.OP].to_numpy() == DELETE if order.OP in own.column_names else False
             steps.append(np.full(len(own), -1) + 2 * deletes)
-        every = _joined(intake, columns, parts)
+        every = _joined(buffer, columns, parts)
         firsts = find_keys([every[keyless.HASH]], [every[keyless.HASH]])
         lacking = np.bincount(firsts, np.concatenate(steps)).astype(np.int64)
         if (lacking[len(rows) :] > 0).any():  # the log has deleted a row in the form that a cascade gave it
             raise MustReload(_NO_KEY)
-        _add(self.tap, rows.take(np.arange(len(lacking)).repeat(lacking.clip(0))), INSERT)
+        _add(self.reader, rows.take(np.arange(len(lacking)).repeat(lacking.clip(0))), INSERT)
         if len(extra := every.take(np.arange(len(lacking)).repeat((-lacking).clip(0)))):
-            intake.delete(extra)
+            buffer.delete(extra)
 
 
 def trimmed(values: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -258,20 +260,22 @@ def trimmed(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     return pc.utf8_rtrim(values, " ") if pa.types.is_string(values.type) else values
 
 
-def _add(tap: Tap, rows: pa.Table, kind: int) -> None:
+def _add(reader: FeedReader, rows: pa.Table, kind: int) -> None:
     if len(rows):
-        tap.intake.add(tap, Decoded(rows, np.full(len(rows), kind, np.int8), np.zeros(len(rows), np.int64)))
+        reader.buffer.add(
+            reader, Decoded(rows, np.full(len(rows), kind, np.int8), np.zeros(len(rows), np.int64))
+        )
 
 
-def _joined(intake: Intake, columns: list[str], parts: Iterable[pa.Table]) -> pa.Table:
-    assert intake.mirror.table is not None
-    schema = pa.schema([(name, intake.mirror.table.schema.field(name).type) for name in columns])
+def _joined(buffer: ChangeBuffer, columns: list[str], parts: Iterable[pa.Table]) -> pa.Table:
+    assert buffer.mirror.table is not None
+    schema = pa.schema([(name, buffer.mirror.table.schema.field(name).type) for name in columns])
     return pa.concat_tables([schema.empty_table(), *(part.cast(schema) for part in parts)])
 
 
 def _differing(
     database: Database,
-    intake: Intake,
+    buffer: ChangeBuffer,
     layouts: Sequence[Layout],
     columns: list[str],
     key: list[str],
@@ -279,10 +283,10 @@ def _differing(
     new: bool,
 ) -> pa.Table:
     """The keys of the rows that the source lacks or has otherwise, and with `new` those that only it has."""
-    schema = _joined(intake, columns, ()).schema
+    schema = _joined(buffer, columns, ()).schema
     with tempfile.TemporaryDirectory(prefix="lakehouse-cascade-") as folder:
         ours, theirs = (Digest(Path(folder, side), schema, key) for side in ("table", "source"))
-        for rows in _versions(intake, columns):
+        for rows in _versions(buffer, columns):
             ours.add(rows)
         for layout in layouts:
             needed = {unfit.owner_of(n).casefold() for n, it in layout.fields.items() if it.name in columns}

@@ -23,7 +23,7 @@ from storage_core.engine import Staged, WritePlan
 from storage_core.errors import InvalidInput, LakehouseError, NotFound
 from storage_core.files.store import FileInfo
 from storage_core.format.literals import default_of
-from storage_core.format.schema import DELETE, KIND_NAMES, ROW_KIND
+from storage_core.format.schema import DELETE
 from storage_core.merge.key_order import find_keys
 
 _BATCH_ROWS = 65_536
@@ -51,9 +51,7 @@ class WriteTask:
             events = self._ranked(order.interleaved(events, self._paths))
             if self.plan.schema.primary_key and len(events):
                 events = self._in_order(events)
-            rows = events.select([name for name in events.column_names if not name.startswith(order.PREFIX)])
-            rows = rows.append_column(ROW_KIND, pa.array(KIND_NAMES).take(events[order.OP]))
-            return self.plan.run(rows.to_batches(_BATCH_ROWS), task=0, tasks=1)
+            return self.plan.run(order.writable(events).to_batches(_BATCH_ROWS), task=0, tasks=1)
         except LakehouseError as error:
             return error
 

@@ -14,7 +14,7 @@ from lakehouse_assets.cdc.api import make_job
 from lakehouse_assets.cdc.runners import databases
 from lakehouse_assets.cdc.runners.databases import follower
 from lakehouse_assets.cdc.sink.databases import compactor
-from lakehouse_assets.cdc.sink.databases.change_buffer import Intake
+from lakehouse_assets.cdc.sink.databases.change_buffer import ChangeBuffer
 from lakehouse_assets.cdc.sources.postgresql import pgoutput, select
 from storage_core import InvalidInput, NotFound, Unavailable
 from tests.support.postgresql import PASSWORD, Shop, running_server
@@ -356,7 +356,7 @@ def test_a_log_that_breaks_while_it_is_read_ahead_loses_and_repeats_nothing(pg, 
     pg.sync(tables)
     for n in range(30):
         pg(f"INSERT INTO t SELECT generate_series({n * 10}, {n * 10 + 9})")
-    events, commit, writing, broken = pgoutput.events, Intake.commit, threading.Event(), []
+    events, commit, writing, broken = pgoutput.events, ChangeBuffer.commit, threading.Event(), []
 
     def slowly(*arguments):
         writing.set()
@@ -372,7 +372,7 @@ def test_a_log_that_breaks_while_it_is_read_ahead_loses_and_repeats_nothing(pg, 
                 raise Unavailable("The connection was cut.")
             yield event
 
-    monkeypatch.setattr(Intake, "commit", slowly)
+    monkeypatch.setattr(ChangeBuffer, "commit", slowly)
     monkeypatch.setattr(pgoutput, "events", breaking)
     pg.sync(tables, batch_bytes=3000)
 
