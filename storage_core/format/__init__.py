@@ -1,1 +1,4 @@
-"""Paimon's bytes: types, options, schemas, snapshots, manifests, data files and index files."""
+"""Paimon's metadata as bytes and as values: options, schemas, snapshots, manifests and index files.
+
+Java Paimon can read whatever is written here. Our additions go where it ignores them.
+"""

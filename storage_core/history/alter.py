@@ -14,7 +14,6 @@ from storage_core.format.options import STORED_DEFAULTS, Options
 from storage_core.format.schema import TableSchema
 from storage_core.format.shredding_option import shapes_after
 from storage_core.format.validation import check_known, check_schema, option_texts
-from storage_core.history.carried import data_version
 from storage_core.history.history import History
 from storage_core.history.stored_rows import check_fits_stored
 from storage_core.history.view import View
@@ -111,7 +110,7 @@ def altered(view: View, change: Alteration) -> TableSchema:
 
 def with_types(view: View, types: Mapping[str, Type]) -> TableSchema:
     """The schema with some columns widened exactly, whatever their roles. What is NOT NULL stays so."""
-    schema, has_held_rows = view.schema, data_version(view.layout, view.snapshot) is not None
+    schema, has_held_rows = view.schema, view.data_version() is not None
     wide = {name: replace(kind, nullable=schema.field(name).type.nullable) for name, kind in types.items()}
     for name, kind in wide.items():
         if has_held_rows and not widens(old := schema.field(name).type, kind):

@@ -152,7 +152,7 @@ def fast_forward(main: History, name: str, rewrite: Rewrite, *, force: bool) -> 
                 f"main and the branch {name!r} differ in the option {option!r}, which decides what their "
                 "files mean. Branch again from main, or copy the rows."
             )
-        if not force and view.snapshot is not None and data_version(view.layout, view.snapshot) not in shared:
+        if not force and view.snapshot is not None and view.data_version() not in shared:
             raise CommitConflict(
                 f"main has rows that the branch {name!r} does not descend from, and this would drop "
                 "them. Branch again from main, or pass force=True."

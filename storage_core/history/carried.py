@@ -196,6 +196,11 @@ def data_version(layout: Layout, snapshot: Snapshot | None) -> str | None:
     return version
 
 
+def is_ours(snapshot: Snapshot) -> bool:
+    """Whether this library committed the snapshot, and not another engine."""
+    return VERSION in properties(snapshot)
+
+
 def changed_data(snapshot: Snapshot) -> bool:
     """Whether this very commit may have changed rows."""
     if _DATA in properties(snapshot):

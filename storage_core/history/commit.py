@@ -15,7 +15,7 @@ from storage_core.format.features import check_writable
 from storage_core.format.layout import MissingFile
 from storage_core.format.options import Options
 from storage_core.format.snapshot import BATCH_IDENTIFIER, ListFile, Snapshot, document, to_millis
-from storage_core.history.carried import Carried, CommitId, Progress, carried_at, data_version
+from storage_core.history.carried import Carried, CommitId, Progress, data_version
 from storage_core.history.clock import stamp
 from storage_core.history.consumers import PROGRESS_CONSUMER, read_consumer, write_consumer
 from storage_core.history.expiry_marker import marker_above
@@ -166,7 +166,7 @@ def _try_on(
     """One attempt. None if it lost, or if what stopped it came of an outdated view."""
     try:
         with view.guarded():
-            carried = carried_at(view.layout, view.snapshot)
+            carried = view.carried()
             if origin and origin.swept(carried):
                 raise Swept
             change = None if carried.has_committed(commit_id) else build(view)

@@ -1,4 +1,4 @@
-"""The way into one branch of a table: its versions, by id, tag or time."""
+"""Finding a version of one branch of a table, by snapshot id, tag or time."""
 
 from datetime import UTC, datetime
 

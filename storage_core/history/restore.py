@@ -14,7 +14,6 @@ from storage_core import ambient
 from storage_core.blob.files import REFERENCES_SUFFIX
 from storage_core.errors import CommitConflict, CommitUnknown, LakehouseError
 from storage_core.format.entries import DELETION_VECTORS, Entry, IndexFile
-from storage_core.history.carried import carried_at
 from storage_core.history.commit import Change, Commit, Origin, Swept, commit
 from storage_core.history.consumers import pin, unpin
 from storage_core.history.history import History
@@ -75,7 +74,7 @@ def _restore(
             raise CommitConflict("the table's key was widened meanwhile. Nothing was committed. Try again.")
         change = rewritten or copied(view)
         with target.guarded():
-            carried = carried_at(target.layout, target.snapshot)
+            carried = target.carried()
         watermark = target.snapshot.watermark if target.snapshot else None
         return replace(change, changes_rows=True, restores=carried, watermark=watermark)
 

@@ -1,9 +1,9 @@
-"""Creating and deleting tags."""
+"""Creating, renaming and deleting tags."""
 
 from datetime import timedelta
 
 from storage_core import ambient
-from storage_core.errors import AlreadyExists, NotFound
+from storage_core.errors import AlreadyExists, NotFound, Unsupported
 from storage_core.format.layout import check_name
 from storage_core.format.snapshot import Snapshot, Tag, encode_tag, from_millis
 from storage_core.history.consumers import holding
@@ -35,6 +35,20 @@ def create_tag(
             layout.store.delete(path)
             raise history.snapshots.expired(snapshot.id)
     return tag
+
+
+def rename_tag(history: History, name: str, new_name: str) -> Tag:
+    """Give a tag another name. Its snapshot must not have expired."""
+    old = history.tag(name)
+    if name == new_name:
+        return old
+    if not history.snapshots.holds(old.snapshot):
+        raise Unsupported(
+            f"the tag {name!r} is all that keeps snapshot {old.snapshot.id}, so its name stays."
+        )
+    new = create_tag(history, new_name, old.snapshot, old.retention, manual=True)
+    delete_tag(history, name)
+    return new
 
 
 def delete_tag(history: History, name: str) -> Tag:

@@ -14,6 +14,7 @@ from storage_core.format.layout import GIVE_UP, Layout, MissingFile
 from storage_core.format.schema import TableSchema
 from storage_core.format.schema_files import SchemaFiles
 from storage_core.format.snapshot import Snapshot
+from storage_core.history.carried import Carried, carried_at, data_version
 from storage_core.history.key_types import retyped, widened_entry, widened_vectors
 from storage_core.history.manifests import items_of, load_index_blocks, load_live
 from storage_core.history.partition_filter import Choice
@@ -29,6 +30,11 @@ class View:
     schema: TableSchema
     snapshot: Snapshot | None
     tag: str | None = None
+
+    @property
+    def name(self) -> str:
+        """The table's name."""
+        return self.layout.name
 
     @property
     def layout(self) -> Layout:
@@ -57,6 +63,14 @@ class View:
         """Whether the files were placed before a key was widened, so that no hash tells a key's bucket."""
         then = self.as_committed
         return then is not self and bool(retyped(then.schema, self.schema))
+
+    def carried(self) -> Carried:
+        """The progress and commit ids that this version holds."""
+        return carried_at(self.layout, self.snapshot)
+
+    def data_version(self) -> str | None:
+        """The last snapshot up to this one that may have changed rows, as "id:uuid"."""
+        return data_version(self.layout, self.snapshot)
 
     def widened(self, entries: Sequence[Entry]) -> Sequence[Entry]:
         """Entries of the snapshot's manifests, in the types of `schema`."""

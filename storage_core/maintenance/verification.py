@@ -18,7 +18,7 @@ from storage_core.format.key_hash import fixed_buckets, hash_keys
 from storage_core.format.partitions import describe
 from storage_core.format.schema import KIND, SEQUENCE
 from storage_core.format.snapshot import Snapshot
-from storage_core.history.carried import carried_at, unpack
+from storage_core.history.carried import unpack
 from storage_core.history.manifests import load_entries
 from storage_core.history.snapshots import Snapshots
 from storage_core.history.view import View
@@ -100,7 +100,7 @@ def _across_buckets(view: View, buckets: Sequence[Bucket]) -> Iterator[str]:
 
 
 def _progress(view: View) -> Iterator[str]:
-    for path in carried_at(view.layout, view.snapshot).side_files():
+    for path in view.carried().side_files():
         view.layout.require(path, unpack)
     yield from ()
 

@@ -16,7 +16,7 @@ from storage_core.errors import InvalidInput, Unsupported, about
 from storage_core.format.entries import DataFile, Entry, Place
 from storage_core.format.schema import DELETE, INSERT, KIND, KIND_NAMES, ROW_KIND, TableSchema
 from storage_core.format.snapshot import Snapshot
-from storage_core.history.carried import changed_data, data_version
+from storage_core.history.carried import changed_data
 from storage_core.history.history import History
 from storage_core.history.manifests import load_entries
 from storage_core.history.view import View
@@ -125,7 +125,7 @@ def plan_between(history: History, old: View, new: View, columns: Sequence[str] 
     _check_order(old, new)
     job = _Job(replace(old, schema=new.schema), new, chosen_columns(new.schema, columns))
     rehashed = job.old.has_narrow_keys  # so keys may have changed buckets, and no commit tells which
-    if rehashed and data_version(old.layout, old.snapshot) == data_version(new.layout, new.snapshot):
+    if rehashed and old.data_version() == new.data_version():
         return ChangePlan(change_schema(new.schema, job.columns), [], new.snapshot)
     commits = None if rehashed else _commits_between(history, old, new)
     with old.guarded(), new.guarded():

@@ -16,7 +16,7 @@ from storage_core.errors import InvalidInput, about
 from storage_core.format.snapshot import Snapshot, Tag
 from storage_core.history import branches, consumers, tags
 from storage_core.history.alter import Alteration, alter
-from storage_core.history.carried import Progress, carried_at, data_version
+from storage_core.history.carried import Progress
 from storage_core.history.commit import Commit
 from storage_core.history.evolve import evolve
 from storage_core.history.history import History
@@ -379,14 +379,14 @@ class Table:
     def data_version(self, *, snapshot: int | None = None) -> str | None:
         """A token that changes whenever rows may have, and not through compaction. None before any rows."""
         view = self._history.at(snapshot=snapshot)
-        return data_version(view.layout, view.snapshot)
+        return view.data_version()
 
     @named
     def progress(self, name: str, *, snapshot: int | None = None) -> str | None:
         """The value that a `Progress` of this name last committed."""
         view = self._history.at(snapshot=snapshot)
         with view.guarded():
-            return carried_at(view.layout, view.snapshot).progress(name)
+            return view.carried().progress(name)
 
     @changing
     def rollback(self, to: int | str) -> Commit:

@@ -1,1 +1,4 @@
-"""The type system: Paimon's data types, their spelling, their Arrow twins, and their values."""
+"""The type system: Paimon's data types, their SQL spelling, their Arrow types and their values.
+
+Each type is read as one Arrow type. Nothing here knows of tables or files.
+"""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from storage_core.errors import CommitConflict, Fenced
-from storage_core.history.carried import Progress, carried_at
+from storage_core.history.carried import Progress
 from storage_core.history.commit import Commit, summed
 from storage_core.history.history import History
 from storage_core.history.view import View
@@ -38,7 +38,7 @@ class Mark:
 def mark_at(view: View, log_id: str) -> tuple[Mark, str | None]:
     """The log's mark, and the text that stores it."""
     with view.guarded():
-        text = carried_at(view.layout, view.snapshot).progress(_name(log_id))
+        text = view.carried().progress(_name(log_id))
     return Mark(**json.loads(text or "{}")), text
 
 

@@ -24,7 +24,6 @@ from storage_core.format.index_files import holds, read_hashes, write_hashes
 from storage_core.format.key_hash import Hashes
 from storage_core.format.partitions import describe, partition_values
 from storage_core.format.schema import DELETE, KIND, SEQUENCE
-from storage_core.history.carried import carried_at, data_version
 from storage_core.history.commit import Change, Origin, Swept
 from storage_core.history.key_types import retyped
 from storage_core.history.partition_filter import rank
@@ -71,7 +70,7 @@ class PendingWrite:
             )
         if plan.if_snapshot is not None:
             _check_unchanged(view, plan.if_snapshot)
-        carried = carried_at(view.layout, view.snapshot)
+        carried = view.carried()
         carried.check(plan.progress)
         self._drop_indexes()
         if self._origin.swept(carried):
@@ -196,7 +195,7 @@ class PendingWrite:
             return {partition for partition in partitions if self._key_is_elsewhere(view, partition)}
         if mode == "cross-partition" and not (self._plan.overwrite and self._plan.where is None):
             then = self._routed_on.get(b"", self._plan.view)
-            versions = (data_version(seen.layout, seen.snapshot) for seen in (then, view))
+            versions = (seen.data_version() for seen in (then, view))
             if self._guessed() or len(set(versions)) > 1:
                 return {entry.partition for part in self._parts for entry in part.data}
         return set()
@@ -211,7 +210,7 @@ class PendingWrite:
             return unsettled
         for partition in partitions:
             then = self._routed_on.get(partition, self._plan.view)
-            same = data_version(then.layout, then.snapshot) == data_version(view.layout, view.snapshot)
+            same = then.data_version() == view.data_version()
             with suppress(SnapshotExpired):
                 same = same or set(then.entries([partition])) == {e for e in live if e.partition == partition}
             if not same or self._guessed():
@@ -321,7 +320,7 @@ class PendingWrite:
         else:
             took = max(now - self._last_rewrite_ms, 1)
         self._last_rewrite_ms = now
-        least = max(highest + 1, carried_at(view.layout, view.snapshot).sequence + 1, now << TASK_BITS)
+        least = max(highest + 1, view.carried().sequence + 1, now << TASK_BITS)
         return least + (2 * took << TASK_BITS)
 
     def _extend_indexes(self, view: View) -> list[IndexFile]:
@@ -349,7 +348,7 @@ class PendingWrite:
 
 def _check_unchanged(view: View, snapshot_id: int) -> None:
     """Refuse to go on if rows have changed since a snapshot. Compactions do not count."""
-    version = data_version(view.layout, view.snapshot)
+    version = view.data_version()
     changed_in = int(version.partition(":")[0]) if version else 0
     if changed_in > snapshot_id or snapshot_id > view.id:
         raise CommitConflict(

@@ -20,7 +20,7 @@ from storage_core.format.options import Options
 from storage_core.format.schema import TableSchema
 from storage_core.format.snapshot import to_millis
 from storage_core.history.alter import publish_schema, with_types
-from storage_core.history.carried import carried_at, data_version
+from storage_core.history.carried import carried_at
 from storage_core.history.commit import Change, Origin, commit
 from storage_core.history.history import History
 from storage_core.history.key_types import retyped
@@ -117,10 +117,10 @@ def _unless_altered(planned: View, wide: TableSchema, now: View) -> TableSchema:
 
 
 def _commit(history: History, planned: View, change: Change, started_ms: int) -> None:
-    version = data_version(planned.layout, planned.snapshot)
+    version = planned.data_version()
 
     def build(now: View) -> Change:
-        same_rows = data_version(now.layout, now.snapshot) == version
+        same_rows = now.data_version() == version
         if not (now.has_narrow_keys and same_rows) or retyped(planned.schema, now.schema):
             raise CommitConflict("the table was written to while its key was being widened.")
         return change
