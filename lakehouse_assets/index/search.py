@@ -14,7 +14,7 @@ from lakehouse_assets.index.entries import Unusable, entries_at
 from storage_core import Catalog, Corrupt, InvalidInput, NotFound
 from storage_core.engine import history_of
 from storage_core.errors import about
-from storage_core.expr.sql_text import identifier, literal
+from storage_core.expr.filters import Where, all_of, one_of
 from storage_core.history.view import View
 from storage_core.lookup.finder import Finder, check_cache
 from storage_core.lookup.probe import firsts, match, together
@@ -26,7 +26,7 @@ from storage_core.write.conform import as_reader
 
 _log = logging.getLogger(__name__)
 
-_LISTED_VALUES = 2_000  # Beyond this a filter costs more to parse than it saves.
+_LISTED_VALUES = 2_000  # Beyond this a filter costs more to check than it saves.
 
 
 def lookup(
@@ -84,12 +84,12 @@ def _scanned(view: View, wanted: pa.Table, shown: Sequence[str]) -> pa.Table:
     return together(found, blocks.schema).in_order().rows.select(shown)
 
 
-def _about(wanted: pa.Table) -> str | None:
+def _about(wanted: pa.Table) -> Where | None:
     """A filter that lets at least the matching rows through."""
     terms = []
     for name in wanted.column_names:
         if len(values := pc.unique(wanted[name])) <= _LISTED_VALUES:
             # Python has no value for some years, and none for nanoseconds.
             with suppress(OverflowError, ValueError):
-                terms.append(f"{identifier(name)} IN ({', '.join(map(literal, values.to_pylist()))})")
-    return " AND ".join(terms) or None
+                terms.append(one_of(name, values.to_pylist()))
+    return all_of(terms)

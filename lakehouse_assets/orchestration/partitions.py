@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from lakehouse_assets import fields
 from storage_core import InvalidInput
 from storage_core.errors import suggest
-from storage_core.expr.sql_text import identifier, literal
+from storage_core.expr.filters import Term, Where, all_of, any_of, one_of
 
 Columns = fields.Names | Mapping[str, str]
 
@@ -134,19 +134,18 @@ class _Axis:
         found = np.searchsorted(lows.to_numpy(zero_copy_only=False), filled, side="right") - 1
         return np.where(values.is_valid().to_numpy() & (filled < highs[found]), found, -1)
 
-    def where(self, keys: Iterable[str], schema: pa.Schema) -> str:
+    def where(self, keys: Iterable[str], schema: pa.Schema) -> Where | None:
         slices = self.slices(keys, schema)
-        column = identifier(self.column)
         if slices[0].high is None:
-            return f"{column} IN ({', '.join(literal(one.low) for one in slices)})"
+            return one_of(self.column, (one.low for one in slices))
         spans: list[list[Any]] = []
         for one in slices:
             if spans and spans[-1][1] == one.low:
                 spans[-1][1] = one.high
             else:
                 spans.append([one.low, one.high])
-        return " OR ".join(
-            f"{column} >= {literal(low)} AND {column} < {literal(high)}" for low, high in spans
+        return any_of(
+            all_of([Term(self.column, ">=", low), Term(self.column, "<", high)]) for low, high in spans
         )
 
 
@@ -201,10 +200,10 @@ class Layout:
                 parts = {key: own for key, own in parts.items() if own[place] in known}
         return list(parts)
 
-    def where(self, keys: Sequence[str], schema: pa.Schema) -> str:
-        """SQL that is true for exactly the rows of these partitions."""
+    def where(self, keys: Sequence[str], schema: pa.Schema) -> Where | None:
+        """The filter for exactly the rows of these partitions."""
         if not keys:
-            return "FALSE"
+            return any_of([])
         if len(self.axes) == 1:
             return self.axes[0].where(keys, schema)
         seconds: dict[str, set[str]] = defaultdict(set)
@@ -214,8 +213,8 @@ class Layout:
         for first, others in seconds.items():
             blocks[frozenset(others)].append(first)
         one, two = self.axes
-        return " OR ".join(
-            f"({one.where(firsts, schema)}) AND ({two.where(others, schema)})"
+        return any_of(
+            all_of([one.where(firsts, schema), two.where(others, schema)])
             for others, firsts in blocks.items()
         )
 

@@ -16,6 +16,7 @@ from lakehouse_assets.spark.session import parallelism
 from storage_core import Table
 from storage_core.datafiles.paths import Path
 from storage_core.engine import plan_changes, plan_scan
+from storage_core.expr.filters import Where
 from storage_core.read.scan import Scan
 
 _UNPACKED_RATIO = 3
@@ -27,7 +28,7 @@ def read(
     table: Table,
     *,
     columns: Sequence[str] | None = None,
-    where: str | None = None,
+    where: Where | None = None,
     snapshot: int | None = None,
     tag: str | None = None,
     timestamp: datetime | str | None = None,
@@ -42,7 +43,7 @@ def read(
 
 
 def read_paths(
-    spark: SparkSession, table: Table, columns: Sequence[str], where: str | None, paths: Mapping[str, Path]
+    spark: SparkSession, table: Table, columns: Sequence[str], where: Where | None, paths: Mapping[str, Path]
 ) -> DataFrame:
     """As `read`, with a further column for each path."""
     scan = plan_scan(table, columns=columns, where=where, paths=paths)

@@ -14,6 +14,7 @@ from lakehouse_assets.spark.write_job import stage_frame
 from storage_core import Commit, Progress, Table
 from storage_core.engine import Runner, Staged, WritePlan, commit_write, plan_write
 from storage_core.errors import CommitConflict, InvalidInput, Unavailable
+from storage_core.expr.filters import Where
 
 T = TypeVar("T")
 
@@ -23,7 +24,7 @@ def write(
     table: Table,
     *,
     overwrite: bool = False,
-    where: str | None = None,
+    where: Where | None = None,
     commit_id: tuple[str, int] | None = None,
     if_snapshot: int | None = None,
     progress: Sequence[Progress] = (),
@@ -54,7 +55,7 @@ def stage(df: DataFrame, table: Table, plan: WritePlan) -> list[Staged]:
     return [] if plan.replayed else stage_frame(df, plan)
 
 
-def compact(spark: SparkSession, table: Table, *, full: bool = False, where: str | None = None) -> Commit:
+def compact(spark: SparkSession, table: Table, *, full: bool = False, where: Where | None = None) -> Commit:
     """Compact as `table.compact` does, with each bucket's merge on an executor."""
     return table.compact(
         full=full, where=where, runner=spark_runner(spark, description=f"Compact {table.name}")

@@ -20,6 +20,7 @@ from lakehouse_assets.sql.tokens import Tokens
 from storage_core import InvalidInput, NotFound, Table, Unsupported
 from storage_core.engine import definition, history_of
 from storage_core.errors import about, suggest
+from storage_core.expr.filters import Where
 from storage_core.format.materialized import QUERY_OPTION
 from storage_core.format.schema import TableSchema
 from storage_core.history.alter import Alteration, alter
@@ -210,7 +211,7 @@ def _place(cursor: Cursor, siblings: list[str], path: str) -> None:
     siblings.insert(0 if before is None else names.index(before.lower()) + 1, path)
 
 
-def _compact(session: Session, table: Table, cursor: Cursor, where: str | None) -> pa.Table:
+def _compact(session: Session, table: Table, cursor: Cursor, where: Where | None) -> pa.Table:
     strategy = cursor.take("FULL", "MINOR") or (cursor.string("FULL or MINOR") if not cursor.done else "full")
     cursor.end()
     strategy = "full" if strategy.lower() == "major" else strategy  # Hive's word

@@ -23,7 +23,7 @@ _FOREIGN = {
 
 
 @dataclass(frozen=True)
-class Column:
+class ColumnDefinition:
     """A field, which is not yet numbered and may be named by a path, and whether it is the primary key."""
 
     field: Field
@@ -42,7 +42,7 @@ def definitions(tokens: Tokens) -> Iterator[Tokens]:
         yield tokens[start:]
 
 
-def read_column(cursor: Cursor) -> Column:
+def read_column(cursor: Cursor) -> ColumnDefinition:
     """name TYPE [NOT NULL] [DEFAULT value] [COMMENT 'text'] [PRIMARY KEY], in any order."""
     name = ".".join(cursor.name("a column"))
     field, is_key = Field(-1, name, read_type(cursor, name)), False
@@ -58,7 +58,7 @@ def read_column(cursor: Cursor) -> Column:
             is_key = True
             cursor.take("NOT ENFORCED")
     _refuse_foreign(cursor, name)
-    return Column(field, is_key)
+    return ColumnDefinition(field, is_key)
 
 
 def read_type(cursor: Cursor, column: str) -> Type:

@@ -1,4 +1,4 @@
-"""From a condition in a query to a scan's `where` that keeps at least the same rows.
+"""From a condition in a query to a scan's filter that keeps at least the same rows.
 
 Spark applies the condition itself afterwards. So only what both are sure to read alike is translated: a
 column against a constant of its own type.
@@ -6,7 +6,7 @@ column against a constant of its own type.
 
 import datetime as dt
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -16,7 +16,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from sqlglot import exp
 
-from storage_core.expr.sql_text import identifier, literal
+from storage_core.expr.filters import Not, Term, Where, all_of, any_of, one_of
+from storage_core.expr.predicate import MIRRORED
 from storage_core.expr.where import OPERATORS
 from storage_core.types.datatypes import INTEGERS, TEXTS, TIMESTAMPS, Field, Type
 
@@ -24,7 +25,6 @@ from storage_core.types.datatypes import INTEGERS, TEXTS, TIMESTAMPS, Field, Typ
 OPAQUE = "\ue000unknown"
 MAX_LISTED = 1000
 
-_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _DATE = r"(?:1[6-9]|[2-8]\d)\d\d-\d\d-\d\d"
 _MOMENT = _DATE + r"(?:[ T]\d\d:\d\d:\d\d(?:\.\d{1,6})?(?:Z|[+-]\d\d:\d\d)?)?"
 _LISTABLE = (*INTEGERS, *TEXTS, "DECIMAL", "DATE", "BOOLEAN", *TIMESTAMPS)
@@ -33,9 +33,9 @@ _LONGEST_TEXT = 200
 
 @dataclass(frozen=True)
 class Condition:
-    """A `where`. If `exact`, it is true, false and null for the same rows as the original."""
+    """A filter. If `exact`, it is true, false and null for the same rows as the original."""
 
-    text: str
+    where: Where
     exact: bool = True
 
 
@@ -73,37 +73,37 @@ class Translator:
             case exp.Column():
                 return self._compare("=", node, exp.true())
             case exp.In() | exp.Is() | exp.Like() if field := self._field(node.this):
-                test = self._test(node, field.type)
-                return Condition(f"{identifier(field.name)} {test}") if test else None
+                test = self._test(node, field.name, field.type)
+                return Condition(test) if test else None
         return None
 
-    def _test(self, node: Any, kind: Type) -> str | None:
+    def _test(self, node: Any, name: str, kind: Type) -> Term | None:
         if isinstance(node, exp.Is):
-            return "IS NULL" if isinstance(node.expression, exp.Null) and not self.padded else None
+            return (
+                Term(name, "IS NULL") if isinstance(node.expression, exp.Null) and not self.padded else None
+            )
         if isinstance(node, exp.In):
             # Spark finds one type for the whole list, so a member of another kind changes all.
             values = [self._constant(member, kind) for member in node.expressions]
             alike = len({member.is_string for member in node.expressions}) == 1
-            return f"IN ({', '.join(map(literal, values))})" if alike and None not in values else None
+            return one_of(name, values) if alike and None not in values else None
         pattern = self._constant(node.expression, kind)
         is_prefix = isinstance(pattern, str) and re.fullmatch(r"[^%_\\]+%", pattern)
-        return f"LIKE {literal(pattern)}" if is_prefix else None
+        return Term(name, "LIKE", pattern) if is_prefix else None
 
     def _field(self, node: Any) -> Field | None:
         return self.field_of(node) if isinstance(node, exp.Column) else None
 
     def _compare(self, operator: str, left: Any, right: Any) -> Condition | None:
         if not isinstance(left, exp.Column):
-            left, right, operator = right, left, _MIRRORED.get(operator, operator)
+            left, right, operator = right, left, MIRRORED[operator]
         if (field := self._field(left)) is None:
             return None
-        column = identifier(field.name)
         if (value := self._constant(right, field.type)) is not None:
-            return Condition(f"{column} {operator} {literal(value)}")
+            return Condition(Term(field.name, operator, value))
         if operator in (">", ">=") and (earliest := _earliest(right)):
-            text = earliest.isoformat()
             dated = field.type.kind in ("DATE", *TIMESTAMPS)
-            return Condition(f"{column} >= {literal(text)}", exact=False) if dated else None
+            return Condition(Term(field.name, ">=", earliest), exact=False) if dated else None
         return None
 
     def _constant(self, node: Any, kind: Type) -> Any:
@@ -149,22 +149,14 @@ def every(parts: Sequence[Condition | None]) -> Condition | None:
     """AND, of which any part may be unknown."""
     known = [part for part in parts if part]
     exact = len(known) == len(parts) and all(part.exact for part in known)
-    return Condition(" AND ".join(part.text for part in known), exact) if known else None
+    where = all_of(part.where for part in known)
+    return Condition(where, exact) if where else None
 
 
 def some(parts: Sequence[Condition | None]) -> Condition | None:
     """OR, which is unknown if any part is."""
-    known = [part for part in parts if part]
-    if len(known) < len(parts) or not known:
-        return None
-    text = known[0].text if len(known) == 1 else f"({' OR '.join(part.text for part in known)})"
-    return Condition(text, all(part.exact for part in known))
-
-
-def both(*filters: str | None) -> str | None:
-    """AND of those `where` texts that are given."""
-    given = [text for text in filters if text]
-    return given[0] if len(given) == 1 else " AND ".join(f"({text})" for text in given) or None
+    where = any_of(part.where if part else None for part in parts) if parts else None
+    return Condition(where, all(part and part.exact for part in parts)) if where else None
 
 
 def is_listable(field: Field) -> bool:
@@ -172,8 +164,8 @@ def is_listable(field: Field) -> bool:
     return field.type.kind in _LISTABLE
 
 
-def covering(columns: Iterable[tuple[Field, pa.ChunkedArray]], *, complete: bool = True) -> str | None:
-    """A `where` that every row with such values passes: a list of them if they are few, or else their range.
+def covering(columns: Iterable[tuple[Field, pa.ChunkedArray]], *, complete: bool = True) -> Where | None:
+    """A filter that every row with such values passes: a list of them if they are few, or else their range.
 
     Unless the values are `complete`, they are only the two ends of a range.
     """
@@ -181,7 +173,7 @@ def covering(columns: Iterable[tuple[Field, pa.ChunkedArray]], *, complete: bool
     for field, values in columns:
         if not is_listable(field):
             continue
-        name, distinct = identifier(field.name), pc.unique(values).drop_null()
+        name, distinct = field.name, pc.unique(values).drop_null()
         listed = complete and len(distinct) <= MAX_LISTED
         try:
             shown = distinct.to_pylist() if listed else list(pc.min_max(distinct).as_py().values())
@@ -189,27 +181,17 @@ def covering(columns: Iterable[tuple[Field, pa.ChunkedArray]], *, complete: bool
             continue
         if any(isinstance(value, str) and len(value) > _LONGEST_TEXT for value in shown):
             continue
-        texts = [literal(value) for value in shown]
-        tests = [f"{name} IS NULL"] if values.null_count or not len(distinct) else []
-        if len(distinct):
-            tests.append(
-                f"{name} IN ({', '.join(texts)})" if listed else f"{name} BETWEEN {' AND '.join(texts)}"
-            )
-        parts.append(" OR ".join(tests))
-    return both(*parts)
-
-
-def exactly(rows: Sequence[Mapping[str, object]]) -> str:
-    """The `where` for just these combinations of values, as of partitions."""
-
-    def test(name: str, value: object) -> str:
-        return f"{identifier(name)} {'IS' if value is None else '='} {literal(value)}"
-
-    return " OR ".join(" AND ".join(test(*pair) for pair in row.items()) for row in rows)
+        tests: list[Where | None] = [Term(name, "IS NULL")] if values.null_count or not len(distinct) else []
+        if len(distinct) and listed:
+            tests.append(one_of(name, shown))
+        elif len(distinct):
+            tests.append(all_of([Term(name, ">=", shown[0]), Term(name, "<=", shown[1])]))
+        parts.append(any_of(tests))
+    return all_of(parts)
 
 
 def _negated(found: Condition | None) -> Condition | None:
-    return Condition(f"NOT ({found.text})") if found and found.exact else None
+    return Condition(Not(found.where)) if found and found.exact else None
 
 
 def _string(node: Any) -> str | None:

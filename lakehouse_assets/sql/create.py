@@ -13,10 +13,11 @@ from lakehouse_assets.sql import results
 from lakehouse_assets.sql.columns import definitions, read_column
 from lakehouse_assets.sql.cursor import Cursor, whole
 from lakehouse_assets.sql.materialized.stored import held_inputs
+from lakehouse_assets.sql.planner import frame
 from lakehouse_assets.sql.properties import check_settable
 from lakehouse_assets.sql.references import QUERY_STARTS
 from lakehouse_assets.sql.session import Name, Session
-from lakehouse_assets.sql.sources import Reads, Source
+from lakehouse_assets.sql.sources import Reads, TableSource
 from lakehouse_assets.sql.targets import column_named
 from lakehouse_assets.sql.tokens import Tokens
 from storage_core import AlreadyExists, InvalidInput, LakehouseError, NotFound, Table, Unsupported
@@ -267,7 +268,7 @@ def _drop(session: Session, name: str) -> None:
 
 
 def _like(session: Session, other: Name, given: Definition) -> Definition:
-    source = Source(Reads(session).current(other))
+    source = TableSource(Reads(session).current(other))
     schema = source.view.schema
     options = {key: value for key, value in schema.options.raw.items() if not key.startswith("lakehouse.")}
     keyed = len(source.fields) == len(schema.fields)
@@ -282,7 +283,6 @@ def _like(session: Session, other: Name, given: Definition) -> Definition:
 
 def _create_as(session: Session, name: str, definition: Definition, query: Tokens) -> pa.Table:
     from lakehouse_assets.spark import write
-    from lakehouse_assets.sql.queries import frame
 
     df = frame(Reads(session), query)
     with about(name):

@@ -7,12 +7,13 @@ import pyarrow as pa
 from lakehouse_assets.sql.cursor import Cursor
 from lakehouse_assets.sql.insert import read_insert
 from lakehouse_assets.sql.merge import READERS, Merge
-from lakehouse_assets.sql.planner import Plan, plan_query
+from lakehouse_assets.sql.plan import Plan
+from lakehouse_assets.sql.planner import plan_query
 from lakehouse_assets.sql.pushdown import Need
 from lakehouse_assets.sql.references import QUERY_STARTS, leading_definitions
 from lakehouse_assets.sql.results import rows
 from lakehouse_assets.sql.session import Session
-from lakehouse_assets.sql.sources import Reads, Source
+from lakehouse_assets.sql.sources import Reads, TableSource
 from lakehouse_assets.sql.tokens import compose, quoted
 from storage_core.engine import plan_scan
 
@@ -33,7 +34,9 @@ def explain(session: Session, cursor: Cursor) -> pa.Table:
     needs = plan.needs(reads)
     if narrowed := plan.narrowed(reads):
         needs = {key: narrowed.shown(key) for key in needs}
-    found = rows(_COLUMNS, [_scan(s, needs[key]) for key, s in plan.inputs.items() if isinstance(s, Source)])
+    found = rows(
+        _COLUMNS, [_scan(s, needs[key]) for key, s in plan.inputs.items() if isinstance(s, TableSource)]
+    )
     if not mode:
         return found
     ours = [", ".join(f"{key}: {value}" for key, value in row.items()) for row in found.to_pylist()]
@@ -59,15 +62,15 @@ def _change(reads: Reads, statement: Merge) -> Plan:
         query += compose(f"{side} JOIN ? ON ?", statement.source, statement.on)
     elif statement.on:
         query += compose("WHERE ?", statement.on)
-    return plan_query(reads, query, {"lakehouse_target": Source(reads.current(statement.table))})
+    return plan_query(reads, query, {"lakehouse_target": TableSource(reads.current(statement.table))})
 
 
-def _scan(source: Source, need: Need) -> tuple[Any, ...]:
+def _scan(source: TableSource, need: Need) -> tuple[Any, ...]:
     known = (
         source.name,
         source.view.id or None,
         "*" if need.columns is None else ", ".join(need.columns),
-        need.where,
+        need.where and str(need.where),
     )
     if source.system or source.since:
         return (*known, None, None, None, None)

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from lakehouse_assets.sql import results
-from lakehouse_assets.sql.conditions import both, exactly
 from lakehouse_assets.sql.cursor import Cursor
 from lakehouse_assets.sql.parameters import spark_literal
 from lakehouse_assets.sql.partitions import Spec, read_spec, spec_filter, spec_values
+from lakehouse_assets.sql.planner import frame
 from lakehouse_assets.sql.pushdown import exact_filter
 from lakehouse_assets.sql.references import QUERY_STARTS
 from lakehouse_assets.sql.session import Name, Session
 from lakehouse_assets.sql.targets import Target, attempts, column_named, open_target, read_target
 from lakehouse_assets.sql.tokens import Tokens, compose, joined, split, top_level
 from storage_core.errors import InvalidInput, about
+from storage_core.expr.filters import Where, all_of, matching
 from storage_core.expr.sql_text import identifier
 from storage_core.types.datatypes import Field
 
@@ -72,7 +73,7 @@ def truncate(session: Session, cursor: Cursor) -> pa.Table:
         return emptied(target, spec_filter(session, target.schema, [spec]))
 
 
-def emptied(target: Target, where: str | None) -> pa.Table:
+def emptied(target: Target, where: Where | None) -> pa.Table:
     """Drop partitions, or all rows. No data file is read."""
     commit = target.table.overwrite(target.schema.arrow.empty_table(), where=where)
     return results.changed(results.snapshot_of(commit), deleted=None)
@@ -131,9 +132,9 @@ def _insert(statement: Insert, target: Target) -> pa.Table:
     session, schema = target.reads.session, target.schema
     with about(target.table.name):
         fixed = spec_values(session, schema, statement.spec)
-        where = both(exactly([fixed]), _replaced(statement, target))
+        where = all_of([matching([fixed]), _replaced(statement, target)])
     from lakehouse_assets.spark.frames import to_arrow
-    from lakehouse_assets.sql.queries import computed_once, frame
+    from lakehouse_assets.sql.queries import computed_once
 
     df = frame(target.reads, statement.query)
     with about(target.table.name), ExitStack() as scope:
@@ -156,13 +157,13 @@ def _insert(statement: Insert, target: Target) -> pa.Table:
         return results.changed(results.snapshot_of(commit), inserted=commit.rows, deleted=None)
 
 
-def partitions_filter(values: pa.Table, fields: Sequence[Field]) -> str:
-    """The `where` for the partitions whose values Spark has found."""
+def partitions_filter(values: pa.Table, fields: Sequence[Field]) -> Where | None:
+    """The filter for the partitions whose values Spark has found."""
     columns = {f.name: column.cast(f.type.arrow) for f, column in zip(fields, values.columns, strict=True)}
-    return exactly(pa.table(columns).to_pylist())
+    return matching(pa.table(columns).to_pylist())
 
 
-def _replaced(statement: Insert, target: Target) -> str | None:
+def _replaced(statement: Insert, target: Target) -> Where | None:
     if not statement.replaced:
         return None
     fields = target.schema.select(target.schema.partition_by)

@@ -1,20 +1,16 @@
-"""UPDATE, DELETE and MERGE as statements. The first two are a merge with one clause and no source."""
+"""Parsing UPDATE, DELETE and MERGE. The first two are a merge with one clause and no source."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import pyarrow as pa
-
 from lakehouse_assets.sql.cursor import Cursor, whole
-from lakehouse_assets.sql.insert import emptied
 from lakehouse_assets.sql.planner import without_databases
-from lakehouse_assets.sql.pushdown import exact_filter
 from lakehouse_assets.sql.references import find_references, read_alias
 from lakehouse_assets.sql.session import Name, Session
-from lakehouse_assets.sql.targets import Target, attempts, column_named, read_target
+from lakehouse_assets.sql.targets import column_named, read_target
 from lakehouse_assets.sql.tokens import Tokens, compose, quoted, split, top_level
-from storage_core.errors import InvalidInput, Unsupported, about
+from storage_core.errors import InvalidInput, Unsupported
 from storage_core.types.datatypes import Field
 
 When = Literal["MATCHED", "NOT MATCHED", "NOT MATCHED BY SOURCE"]
@@ -113,37 +109,6 @@ def read_merge(session: Session, cursor: Cursor, definitions: Tokens = ()) -> Me
 
 
 READERS = {"UPDATE": read_update, "DELETE": read_delete, "MERGE": read_merge}
-
-
-def change(session: Session, statement: Merge) -> pa.Table:
-    def attempt(target: Target) -> pa.Table:
-        with about(target.table.name):
-            if (dropped := _drop_partitions(statement, target)) is not None:
-                return dropped
-            for clause in statement.clauses:  # before Spark is started for nothing
-                if clause.values is not None:
-                    statement.assignments(clause, target.schema.fields, ())
-        from lakehouse_assets.sql.merge_job import apply
-
-        return apply(statement, target)
-
-    return attempts(session, statement.table, attempt)
-
-
-def _drop_partitions(statement: Merge, target: Target) -> pa.Table | None:
-    """A DELETE of whole partitions reads no row, unless a changelog has to hold them."""
-    schema = target.schema
-    if (
-        statement.source
-        or statement.clauses[0].action != "DELETE"
-        or schema.options.changelog_producer != "none"
-    ):
-        return None
-    if not statement.on:
-        return emptied(target, None)
-    fields, zone = schema.select(schema.partition_by), target.reads.session.zone
-    where = exact_filter(statement.on, statement.alias, fields, zone) if fields else None
-    return emptied(target, where) if where else None
 
 
 def _read_table(session: Session, cursor: Cursor) -> tuple[Name, str, Cursor]:

@@ -23,13 +23,15 @@ from lakehouse_assets.sql.conditions import MAX_LISTED, covering, is_listable
 from lakehouse_assets.sql.insert import is_default, partitions_filter
 from lakehouse_assets.sql.merge import Merge, Path, When
 from lakehouse_assets.sql.parameters import spark_literal
+from lakehouse_assets.sql.planner import frame
 from lakehouse_assets.sql.pushdown import Need, find_field, mentioned
-from lakehouse_assets.sql.queries import ROW_NUMBER, computed_once, frame, rows_of, source_frame
-from lakehouse_assets.sql.sources import Source
+from lakehouse_assets.sql.queries import ROW_NUMBER, computed_once, rows_of, source_frame
+from lakehouse_assets.sql.sources import TableSource
 from lakehouse_assets.sql.targets import Target
 from lakehouse_assets.sql.tokens import Tokens, compose, conjuncts, dotted, joined, quoted, split
 from storage_core.engine import POSITION
 from storage_core.errors import InvalidInput, about
+from storage_core.expr.filters import Where
 from storage_core.expr.sql_text import identifier
 from storage_core.format.schema import ROW_KIND
 from storage_core.types.datatypes import INTEGERS, Field
@@ -105,7 +107,7 @@ class _Run:
         return bool(schema.primary_key) and options.merge_engine == "deduplicate" and not overruled
 
     def run(self) -> pa.Table:
-        whole = Source(self.target.view, numbered=not self.target.schema.primary_key)
+        whole = TableSource(self.target.view, numbered=not self.target.schema.primary_key)
         joinable = replace(whole, where=self._source_keys())
         parts = [
             self._changes(when, whole if when == "NOT MATCHED BY SOURCE" else joinable)
@@ -131,7 +133,7 @@ class _Run:
             deleted=counts["DELETE"],
         )
 
-    def _changes(self, when: When, table: Source | DataFrame) -> DataFrame:
+    def _changes(self, when: When, table: TableSource | DataFrame) -> DataFrame:
         statement, clauses = self.statement, self.statement.of(when)
         offered = self.source.columns if self.source else []
         sets = [statement.assignments(clause, self.target.schema.fields, offered) for clause in clauses]
@@ -165,7 +167,9 @@ class _Run:
         df = df.where("matched OR action IS NOT NULL").selectExpr("*", f"{self._refusal()} AS refusal")
         return df.drop(*(f"old_{field.id}" for field in self.fields if not self._keeps_old(field)))
 
-    def _raw(self, when: When, table: Source | DataFrame, sets: Sequence[Mapping[Path, Tokens]]) -> DataFrame:
+    def _raw(
+        self, when: When, table: TableSource | DataFrame, sets: Sequence[Mapping[Path, Tokens]]
+    ) -> DataFrame:
         """Which clause applies to each row, the row, and that clause's values in whatever types they have."""
         statement, clauses = self.statement, self.statement.of(when)
         alias, other = [quoted(statement.alias)], [quoted(statement.source_alias or "none")]
@@ -260,7 +264,7 @@ class _Run:
             return records
         return records.union(self._rows(changes.where("action = 'UPDATE'"), "old", "'-U'", "0L"))
 
-    def _partitions(self, changes: DataFrame) -> str | None:
+    def _partitions(self, changes: DataFrame) -> Where | None:
         fields = self.target.schema.select(self.target.schema.partition_by)
         if not fields:
             return None
@@ -274,11 +278,11 @@ class _Run:
         return partitions_filter(to_arrow(left.union(entered).distinct()), fields)
 
     def _rewritten(
-        self, found: DataFrame, counts: Counter[str], where: str | None
+        self, found: DataFrame, counts: Counter[str], where: Where | None
     ) -> tuple[DataFrame, Counter[str]]:
         """All rows that the partitions are to hold."""
         schema, spark = self.target.schema, found.sparkSession
-        source = Source(self.target.view, numbered=not schema.primary_key)
+        source = TableSource(self.target.view, numbered=not schema.primary_key)
         self.target.reads.note(source, where)
         stored, changes = source_frame(spark, source, Need(None, where)), found
         if schema.primary_key:
@@ -297,8 +301,8 @@ class _Run:
             rows = rows.union(self._rows(changes.where("action != 'DELETE'"), "new"))
         return rows, counts if changes is found else self._checked(changes)
 
-    def _source_keys(self) -> str | None:
-        """A `where` for the target's rows that can match, from the values that the source has."""
+    def _source_keys(self) -> Where | None:
+        """A filter for the target's rows that can match, from the values that the source has."""
         if self.source is None:
             return None
         pairs = [pair for part in conjuncts(self.statement.on) if (pair := self._equated(part))]

@@ -5,22 +5,22 @@ from dataclasses import replace
 import pyarrow as pa
 
 from lakehouse_assets.sql.cursor import Cursor, whole
-from lakehouse_assets.sql.planner import Plan
+from lakehouse_assets.sql.plan import Plan
 from lakehouse_assets.sql.pushdown import exact_filter, find_field
 from lakehouse_assets.sql.references import read_alias
 from lakehouse_assets.sql.session import Session
-from lakehouse_assets.sql.sources import Source
+from lakehouse_assets.sql.sources import TableSource
 from lakehouse_assets.sql.tokens import Tokens, dotted, split
 from storage_core.errors import InvalidInput
+from storage_core.expr.filters import bind
 from storage_core.expr.predicate import passes
-from storage_core.read.scan import parse_filter
 from storage_core.types.datatypes import Field, field_from_arrow
 
 
 def answer(session: Session, plan: Plan) -> pa.Table | None:
     """The rows of SELECT columns FROM `t$system` [WHERE] [ORDER BY] [LIMIT]. None for any other query."""
     source = next(iter(plan.inputs.values()), None)
-    if len(plan.inputs) > 1 or plan.foreign or not isinstance(source, Source) or not source.is_metadata:
+    if len(plan.inputs) > 1 or plan.foreign or not isinstance(source, TableSource) or not source.is_metadata:
         return None
     found = source.metadata()
     try:
@@ -29,7 +29,7 @@ def answer(session: Session, plan: Plan) -> pa.Table | None:
         return None  # Spark runs it, or says what is wrong with it.
 
 
-def _select(session: Session, cursor: Cursor, source: Source, found: pa.Table) -> pa.Table:
+def _select(session: Session, cursor: Cursor, source: TableSource, found: pa.Table) -> pa.Table:
     fields = tuple(map(field_from_arrow, found.schema))
     cursor.expect("SELECT")
     items = split(cursor.until("FROM"))
@@ -37,7 +37,7 @@ def _select(session: Session, cursor: Cursor, source: Source, found: pa.Table) -
     alias = read_alias(cursor) or ""
     if cursor.take("WHERE"):
         where = exact_filter(cursor.until("ORDER BY", "LIMIT"), alias, fields, session.zone)
-        predicate = parse_filter(where, replace(source.view.schema, fields=fields)) or cursor.fail("less")
+        predicate = bind(where or cursor.fail("less"), replace(source.view.schema, fields=fields))
         found = found.filter(passes(predicate, found))
     if cursor.take("ORDER BY"):
         for part in reversed(split(cursor.until("LIMIT"))):

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lakehouse_assets.sql.conditions import exactly
 from lakehouse_assets.sql.cursor import Cursor, as_text
 from lakehouse_assets.sql.pushdown import find_field
 from lakehouse_assets.sql.session import Session
 from storage_core.errors import InvalidInput, suggest
+from storage_core.expr.filters import Where, matching
 from storage_core.format.literals import parse_value
 from storage_core.format.schema import TableSchema
 from storage_core.types.datatypes import Field
@@ -52,12 +52,12 @@ def spec_values(session: Session, schema: TableSchema, spec: Spec) -> dict[str, 
     return {name: value for name, value in values.items() if value is not DYNAMIC}
 
 
-def spec_filter(session: Session, schema: TableSchema, specs: Sequence[Spec]) -> str | None:
-    """The `where` for the partitions that any of the specs names."""
+def spec_filter(session: Session, schema: TableSchema, specs: Sequence[Spec]) -> Where | None:
+    """The filter for the partitions that any of the specs names."""
     if name := next((name for spec in specs for name, value in spec if value is DYNAMIC), None):
         raise InvalidInput(f"give the partition column {name!r} a value.")
     chosen: list[Mapping[str, object]] = [spec_values(session, schema, spec) for spec in specs if spec]
-    return exactly(chosen) or None
+    return matching(chosen) if chosen else None
 
 
 def _typed(session: Session, field: Field, value: Any) -> Any:

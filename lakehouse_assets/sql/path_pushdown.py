@@ -5,7 +5,6 @@ the query's own cast is then given. So it fails, or gives null, on just the rows
 """
 
 import datetime as dt
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -13,10 +12,9 @@ from lakehouse_assets.sql.paths import Tables, Use, edited, uses
 from lakehouse_assets.sql.pushdown import Need, narrow
 from lakehouse_assets.sql.tokens import Token, Tokens, compose, quoted
 from storage_core.datafiles.paths import Path
-from storage_core.expr.sql_text import identifier, literal
-from storage_core.types.datatypes import BYTES, STRING, VARIANT, Field, Type
-
-_QUOTED = re.compile(r"'(?:[^'\\]|\\.)*+'|`(?:[^`]|``)*+`")
+from storage_core.expr.filters import with_paths
+from storage_core.expr.sql_text import cast_sql
+from storage_core.types.datatypes import STRING, VARIANT, Field
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ def narrow_to_paths(
             if need.columns is None
             else tuple(f.name for f in tables[key] if f.name in {*need.columns, *also})
         )
-        result[key] = Need(names, need.where and _with_paths(need.where, paths[key]))
+        result[key] = Need(names, need.where and with_paths(need.where, paths[key]))
     return Narrowed(edited(tokens, [(use, _value(use)) for use in pushed]), result, further)
 
 
@@ -81,12 +79,8 @@ def _name(path: Path) -> str:
         f".{step}" if isinstance(step, str) and step.isidentifier() else f"[{step!a}]"
         for step in (*path.members, *path.steps)
     )
-    cast = f"::{_spelled(path.type)}" if path.in_variant and path.type != VARIANT else ""
+    cast = f"::{cast_sql(path.type)}" if path.in_variant and path.type != VARIANT else ""
     return f"{path.column}{steps}{cast}{' (others)' * path.misfits}"
-
-
-def _spelled(kind: Type) -> str:
-    return "binary" if kind == BYTES else str(kind).lower()
 
 
 def _misfits(use: Use) -> Path | None:
@@ -111,15 +105,3 @@ def _value(use: Use) -> list[Token]:
         return compose(template, own, kind)
     others = _column(use, misfits)
     return compose("IF(? IS NULL, ?, ?)", others, own, compose(template, others, kind))
-
-
-def _with_paths(where: str, paths: Mapping[str, Path]) -> str:
-    """A scan's filter, with the paths in place of the columns that stood for them."""
-
-    def spelled(path: Path) -> str:
-        text = ".".join(map(identifier, (path.column, *path.members)))
-        text += "".join(f"[{literal(step)}]" for step in path.steps)
-        return f"CAST({text} AS {_spelled(path.type)})" if path.in_variant and path.type != VARIANT else text
-
-    by_identifier = {identifier(name): spelled(path) for name, path in paths.items()}
-    return _QUOTED.sub(lambda found: by_identifier.get(found[0], found[0]), where)

@@ -1,64 +1,19 @@
-"""A query with its tables looked up and narrowed. Nothing here needs Spark."""
+"""Planning a query by looking up its tables. Only a DataFrame, or an AS OF to compute, needs Spark."""
 
-import datetime as dt
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from lakehouse_assets.sql.conditions import both
 from lakehouse_assets.sql.cursor import Cursor
-from lakehouse_assets.sql.path_pushdown import Narrowed, narrow_to_paths
 from lakehouse_assets.sql.paths import in_sparks_words
-from lakehouse_assets.sql.pushdown import Need, narrow
-from lakehouse_assets.sql.references import Reference, find_references, without_shorthand
-from lakehouse_assets.sql.sources import Reads, Source
+from lakehouse_assets.sql.plan import Given, Plan
+from lakehouse_assets.sql.references import find_references, without_shorthand
+from lakehouse_assets.sql.sources import Reads, TableSource
 from lakehouse_assets.sql.tokens import Token, Tokens, compose, quoted
 from storage_core import Unsupported
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
-
-Given = Mapping[str, "Source | DataFrame"]
-
-
-@dataclass(frozen=True)
-class Plan:
-    """`tokens` name each of the `inputs` once. `foreign` are the names that are left to Spark."""
-
-    tokens: Tokens
-    inputs: Given
-    foreign: tuple[Reference, ...]
-
-    def needs(self, reads: Reads) -> dict[str, Need]:
-        """What has to be read of each table."""
-        tables = {k: s.fields for k, s in self.inputs.items() if isinstance(s, Source) and not s.system}
-        return self._of_sources(narrow(self.tokens, tables, _zone(reads)))
-
-    def narrowed(self, reads: Reads) -> Narrowed | None:
-        """The same with only the paths that it takes into nested columns, if it takes any."""
-        tables = {
-            k: s.fields for k, s in self.inputs.items() if isinstance(s, Source) and not (s.system or s.since)
-        }
-        if not any(field.type.kind in ("ROW", "VARIANT") for fields in tables.values() for field in fields):
-            return None
-        alone = not self.foreign and len(tables) == len(self.inputs)
-        found = narrow_to_paths(self.tokens, tables, _zone(reads), alone=alone)
-        return found and replace(found, needs=self._of_sources(found.needs))
-
-    def _of_sources(self, found: Mapping[str, Need]) -> dict[str, Need]:
-        needs = {}
-        for key, source in self.inputs.items():
-            if isinstance(source, Source):
-                need = found.get(key, Need())
-                # Changes are compared in the columns that are read, so all must be.
-                needs[key] = Need() if source.since else replace(need, where=both(need.where, source.where))
-        return needs
-
-
-def _zone(reads: Reads) -> dt.tzinfo | None:
-    # With that setting a literal's type is not what it seems to be.
-    usual = (reads.session.setting("spark.sql.timestampType") or "").upper() != "TIMESTAMP_NTZ"
-    return reads.session.zone if usual else None
 
 
 def plan_query(reads: Reads, query: Tokens, given: Given | None = None) -> Plan:
@@ -68,13 +23,13 @@ def plan_query(reads: Reads, query: Tokens, given: Given | None = None) -> Plan:
     rest.until("INSERT INTO", "INSERT OVERWRITE")
     if not rest.done:
         raise Unsupported(f"an INSERT{rest.peek().place} is a statement of its own, and begins with INSERT.")
-    inputs: dict[str, Source | DataFrame] = {}
+    inputs: dict[str, TableSource | DataFrame] = {}
     foreign = []
     edits: list[tuple[int, int, Tokens]] = []
     qualified = set()
     for reference in find_references(tokens):
         known = (given or {}).get(".".join(reference.name))
-        if (found := reads.resolve(reference) if known is None else known) is None:
+        if (found := reads.resolve(reference, partial(_scalar, reads)) if known is None else known) is None:
             foreign.append(reference)
             continue
         key = f"lakehouse_input_{len(inputs)}"
@@ -82,15 +37,28 @@ def plan_query(reads: Reads, query: Tokens, given: Given | None = None) -> Plan:
         edits.append((reference.start, reference.end, [Token("word", key, key.upper())]))
         if reference.alias_at is not None:
             edits.append((reference.alias_at, reference.alias_at, compose("AS ?", [quoted(reference.alias)])))
-            name = found.name.split(".", 1) if isinstance(found, Source) else ()
+            name = found.name.split(".", 1) if isinstance(found, TableSource) else ()
             qualified.add(tuple(part.lower() for part in name))
     for start, end, replacement in reversed(edits):
         tokens[start:end] = replacement
-    tables = {key: each.fields for key, each in inputs.items() if isinstance(each, Source)}
+    tables = {key: each.fields for key, each in inputs.items() if isinstance(each, TableSource)}
     alone = not foreign and len(tables) == len(inputs)
     return Plan(
         in_sparks_words(without_databases(tokens, qualified), tables, alone=alone), inputs, tuple(foreign)
     )
+
+
+def frame(reads: Reads, query: Tokens, given: Given | None = None) -> "DataFrame":
+    """The query's DataFrame. Spark has checked it, and has not run it."""
+    from lakehouse_assets.sql.queries import planned_frame
+
+    return planned_frame(reads, plan_query(reads, query, given))
+
+
+def _scalar(reads: Reads, query: Tokens) -> Any:
+    from lakehouse_assets.sql.queries import rows_of
+
+    return rows_of(frame(reads, query))[0][0]
 
 
 def without_databases(tokens: Tokens, tables: set[tuple[str, ...]], start: int = 0) -> list[Token]:

@@ -16,13 +16,12 @@ from sqlglot import exp
 
 from lakehouse_assets.sql.conditions import OPAQUE, Condition, Translator, every, some
 from lakehouse_assets.sql.tokens import Token, Tokens, render, string_value
+from storage_core.expr.filters import Where
 from storage_core.expr.sql_text import literal
-from storage_core.expr.where import MAX_LENGTH
 from storage_core.types.datatypes import Field
 
 _MAX_TOKENS = 50_000
 _MAX_DEPTH = 12
-_MAX_FILTER_NESTING = 24
 _UNCERTAIN = re.compile(r"""^[rR"]|\\|.''.""", re.DOTALL)
 _PASSING_CLAUSES = {"expressions", "from_", "where", "with_", "hint"}
 
@@ -32,7 +31,7 @@ class Need:
     """What a query needs of a table. None is every column, or every row."""
 
     columns: tuple[str, ...] | None = None
-    where: str | None = None
+    where: Where | None = None
 
 
 def parse(tokens: Tokens) -> Any:
@@ -68,21 +67,21 @@ def narrow(tokens: Tokens, tables: Mapping[str, Sequence[Field]], zone: dt.tzinf
                 continue
             named = mentioned(tokens, use.aliases)
             columns = None if use.whole else tuple(f.name for f in fields if f.name.lower() in named)
-            needs[node.name] = Need(columns, use.rows.text if use.rows and _fits(use.rows.text) else None)
+            needs[node.name] = Need(columns, use.rows.where if use.rows else None)
     return needs
 
 
 def exact_filter(
     condition: Tokens, alias: str, fields: Sequence[Field], zone: dt.tzinfo | None
-) -> str | None:
-    """A `where` that means just what a condition on one table does, if there is one."""
+) -> Where | None:
+    """A filter that means just what a condition on one table does, if there is one."""
     tree = parse(condition)
 
     def field_of(column: exp.Column) -> Field | None:
         return find_field(fields, column.name) if column.table.lower() in ("", alias.lower()) else None
 
     found = tree and Translator(lambda column: None if column.db else field_of(column), zone).translate(tree)
-    return found.text if found and found.exact and _fits(found.text) else None
+    return found.where if found and found.exact else None
 
 
 def find_field(fields: Sequence[Field], name: str) -> Field | None:
@@ -212,11 +211,3 @@ def _readable(token: Token) -> str:
     if token.kind == "value" and isinstance(token.value, str):
         return literal(token.value)
     return f"'{OPAQUE}'" if token.kind == "string" and _UNCERTAIN.search(token.text) else render([token])
-
-
-def _fits(where: str) -> bool:
-    depth = deepest = 0
-    for bracket in re.findall("[()]", re.sub(r"'(?:[^'\\]|\\.)*+'|`[^`]*+`", "", where)):
-        depth += 1 if bracket == "(" else -1
-        deepest = max(deepest, depth)
-    return deepest <= _MAX_FILTER_NESTING and len(where) < MAX_LENGTH // 2

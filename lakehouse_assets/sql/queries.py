@@ -18,10 +18,9 @@ from lakehouse_assets.spark.reader import read_paths
 from lakehouse_assets.spark.session import is_classic
 from lakehouse_assets.sql.errors import unlogged
 from lakehouse_assets.sql.path_pushdown import Narrowed
-from lakehouse_assets.sql.planner import Given, Plan, plan_query
+from lakehouse_assets.sql.plan import Plan
 from lakehouse_assets.sql.pushdown import Need
-from lakehouse_assets.sql.sources import Reads, Source
-from lakehouse_assets.sql.tokens import Tokens
+from lakehouse_assets.sql.sources import Reads, TableSource
 from storage_core.datafiles.codec import BlockFilter
 from storage_core.datafiles.paths import Path
 from storage_core.expr.sql_text import identifier
@@ -35,20 +34,17 @@ from storage_core.read.system import system_table
 ROW_NUMBER = "lakehouse_row"
 
 
-def frame(reads: Reads, query: Tokens, given: Given | None = None) -> DataFrame:
-    """The query's DataFrame. Spark has checked it, and has not run it."""
-    return planned_frame(reads, plan_query(reads, query, given))
-
-
 def planned_frame(reads: Reads, plan: Plan, *, prefix: str = "") -> DataFrame:
-    """The same from a plan. `prefix` goes before the query."""
+    """The plan's DataFrame, which Spark has checked and not run. `prefix` goes before the query."""
     spark = reads.session.spark
     needs = plan.needs(reads)
 
     def analysed(needs: Mapping[str, Need], paths: Narrowed | None = None) -> DataFrame:
         further = paths.paths if paths else {}
         frames: dict[str, Any] = {
-            key: source_frame(spark, each, needs[key], further.get(key)) if isinstance(each, Source) else each
+            key: source_frame(spark, each, needs[key], further.get(key))
+            if isinstance(each, TableSource)
+            else each
             for key, each in plan.inputs.items()
         }
         text = "".join(
@@ -74,13 +70,13 @@ def planned_frame(reads: Reads, plan: Plan, *, prefix: str = "") -> DataFrame:
             raise
         df = analysed({key: Need(None, need.where) for key, need in needs.items()})  # so that Spark can, too
     for key, each in plan.inputs.items():
-        if isinstance(each, Source):
+        if isinstance(each, TableSource):
             reads.note(each, needs[key].where)
     return df
 
 
 def source_frame(
-    spark: SparkSession, source: Source, need: Need, paths: Mapping[str, Path] | None = None
+    spark: SparkSession, source: TableSource, need: Need, paths: Mapping[str, Path] | None = None
 ) -> DataFrame:
     """The rows of one source, with a further column for each of the `paths`."""
     names = [field.name for field in source.fields]
@@ -100,11 +96,6 @@ def source_frame(
     if source.system == "audit_log":
         return df.selectExpr("'+I' AS rowkind", "*")
     return df.withColumn(ROW_NUMBER, monotonically_increasing_id()) if source.numbered else df
-
-
-def scalar(reads: Reads, query: Tokens) -> Any:
-    """The one value of a query."""
-    return rows_of(frame(reads, query))[0][0]
 
 
 def rows_of(df: DataFrame) -> list[Any]:

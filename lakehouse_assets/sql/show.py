@@ -10,13 +10,14 @@ from lakehouse_assets.sql.calls import signatures
 from lakehouse_assets.sql.columns import spell_type
 from lakehouse_assets.sql.create import existing_database
 from lakehouse_assets.sql.cursor import Cursor
-from lakehouse_assets.sql.materialized.stored import Stored
+from lakehouse_assets.sql.materialized.stored import MaterializedQuery
 from lakehouse_assets.sql.partitions import read_spec, spec_filter
+from lakehouse_assets.sql.planner import frame
 from lakehouse_assets.sql.properties import MATERIALIZED
 from lakehouse_assets.sql.references import QUERY_STARTS
 from lakehouse_assets.sql.results import rows
 from lakehouse_assets.sql.session import Session
-from lakehouse_assets.sql.sources import OF_ROWS, Reads, Source
+from lakehouse_assets.sql.sources import OF_ROWS, Reads, TableSource
 from lakehouse_assets.sql.targets import column_named
 from storage_core.errors import NotFound, about, suggest
 from storage_core.expr.sql_text import identifier, literal
@@ -38,8 +39,6 @@ def show(session: Session, cursor: Cursor) -> pa.Table:
 
 def describe(session: Session, cursor: Cursor) -> pa.Table:
     if (cursor.peek(1).key != "." and cursor.take("QUERY")) or cursor.sees(*QUERY_STARTS[:4], "("):
-        from lakehouse_assets.sql.queries import frame
-
         schema = frame(Reads(session), cursor.some("a query")).schema
         return rows(
             _DESCRIBED, [(f.name, f.dataType.simpleString().upper(), None, None, None) for f in schema]
@@ -68,18 +67,18 @@ def describe(session: Session, cursor: Cursor) -> pa.Table:
     return rows(_DESCRIBED, [*lines, *((name, value, None, None, None) for name, value in details)])
 
 
-def _source(session: Session, cursor: Cursor) -> Source:
+def _source(session: Session, cursor: Cursor) -> TableSource:
     name = session.name(cursor.name("a table"))
-    return Source(Reads(session).current(name), name.system)
+    return TableSource(Reads(session).current(name), name.system)
 
 
-def _fields(source: Source) -> tuple[Field, ...]:
+def _fields(source: TableSource) -> tuple[Field, ...]:
     if source.system in (None, *OF_ROWS):
         return (*([Field(-1, "rowkind", STRING)] if source.system == "audit_log" else []), *source.fields)
     return tuple(map(field_from_arrow, source.metadata().schema))
 
 
-def _details(source: Source) -> list[tuple[str, str | None]]:
+def _details(source: TableSource) -> list[tuple[str, str | None]]:
     view, entries = source.view, source.view.entries()
     return [
         ("# Location", view.layout.root),
@@ -166,7 +165,7 @@ def _properties(session: Session, cursor: Cursor) -> pa.Table:
 
 def _create_table(session: Session, cursor: Cursor) -> pa.Table:
     source = _source(session, cursor)
-    schema, stored = source.view.schema, Stored.of(source.view.schema)
+    schema, stored = source.view.schema, MaterializedQuery.of(source.view.schema)
 
     def column(field: Field) -> str:
         extras = (("DEFAULT", field.default), ("COMMENT", field.description))

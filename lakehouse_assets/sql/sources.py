@@ -1,7 +1,7 @@
 """What a name in a query stands for: a version of a table, its changes, or one of its system tables."""
 
 import datetime as dt
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
@@ -16,6 +16,7 @@ from lakehouse_assets.sql.tokens import Tokens, compose, dotted
 from storage_core import InvalidInput, NotFound, Table, Unsupported
 from storage_core.engine import history_of
 from storage_core.errors import about, suggest
+from storage_core.expr.filters import Where
 from storage_core.format.materialized import QUERY_OPTION
 from storage_core.history.history import History
 from storage_core.history.view import View
@@ -27,6 +28,9 @@ ROW_KEY = "_row_key"
 # The system tables that hold the table's rows, and not facts about them.
 OF_ROWS = ("audit_log", "ro")
 
+# Runs a query, and returns its one value.
+Scalar = Callable[[Tokens], Any]
+
 _SCAN_OPTIONS = (
     *("scan.snapshot-id", "scan.tag-name", "scan.version", "scan.timestamp-millis", "scan.timestamp"),
     *("incremental-between", "incremental-between-timestamp"),
@@ -34,13 +38,13 @@ _SCAN_OPTIONS = (
 
 
 @dataclass(frozen=True)
-class Source:
+class TableSource:
     """A table at `view`, or with `since` its changes up to there. `where` drops rows that the query would."""
 
     view: View
     system: str | None = None
     since: View | None = None
-    where: str | None = None
+    where: Where | None = None
     numbered: bool = False
 
     @property
@@ -77,7 +81,7 @@ class Reads:
     def __init__(self, session: Session, views: Mapping[Name, View] | None = None) -> None:
         self.session = session
         self._views = dict(views or {})
-        self._filters: list[tuple[View, str | None]] = []
+        self._filters: list[tuple[View, Where | None]] = []
 
     def current(self, name: Name) -> View:
         name = replace(name, system=None)
@@ -86,14 +90,14 @@ class Reads:
                 self._views[name] = history_of(self.session.table(name)).current()
         return self._views[name]
 
-    def note(self, source: Source, where: str | None) -> None:
+    def note(self, source: TableSource, where: Where | None) -> None:
         """Remember that the statement's outcome depends on these rows."""
         self._filters.append((source.view, where))
 
-    def filters_on(self, view: View) -> Collection[str | None]:
+    def filters_on(self, view: View) -> Collection[Where | None]:
         return {where for seen, where in self._filters if seen is view}
 
-    def resolve(self, reference: Reference) -> Source | None:
+    def resolve(self, reference: Reference, scalar: Scalar) -> TableSource | None:
         """None for a name that is left to Spark, such as a temporary view's."""
         name = self.session.ours(reference.name, insist=not reference.plain)
         if name is None:
@@ -103,12 +107,14 @@ class Reads:
             name = replace(name, branch=None if branch == "main" else branch)
         current = self.current(name)
         with about(name.table):
-            source = self._version(Source(current, name.system), reference, options)
+            source = self._version(TableSource(current, name.system), reference, options, scalar)
             if source.since is not None and name.system not in (None, "audit_log"):
                 raise InvalidInput(f"changes are those of a table or of its $audit_log, not ${name.system}.")
             return source
 
-    def _version(self, now: Source, reference: Reference, options: dict[str, str]) -> Source:
+    def _version(
+        self, now: TableSource, reference: Reference, options: dict[str, str], scalar: Scalar
+    ) -> TableSource:
         for key in options.keys() - set(_SCAN_OPTIONS):
             raise Unsupported(
                 f"a query cannot take the option {key!r}{reference.place}. {suggest(key, _SCAN_OPTIONS)} "
@@ -127,7 +133,7 @@ class Reads:
             since, view = (find(history, end) for end in ends)
             return replace(now, view=view, since=since)
         if reference.timestamp:
-            return replace(now, view=history.at(timestamp=self._time(reference.timestamp)))
+            return replace(now, view=history.at(timestamp=self._time(reference.timestamp, scalar)))
         if key.startswith("scan.timestamp"):
             return replace(now, view=history.at(timestamp=self.session.moment(value)))
         if key == "scan.tag-name":
@@ -140,7 +146,7 @@ class Reads:
     def _before(self, history: History, time: Any) -> View:
         return history.at_or_empty(self.session.moment(time))
 
-    def _time(self, expression: Tokens) -> dt.datetime:
+    def _time(self, expression: Tokens, scalar: Scalar) -> dt.datetime:
         if len(dotted(expression) or ()) > 1:
             raise Unsupported(
                 f"AS OF takes one time for all rows, not a column{expression[0].place}. In place of Flink's "
@@ -149,9 +155,7 @@ class Reads:
         try:
             value = whole(expression, Cursor.value)
         except InvalidInput:
-            from lakehouse_assets.sql.queries import scalar
-
-            micros = scalar(self, compose("SELECT unix_micros(CAST((?) AS TIMESTAMP_LTZ))", expression))
+            micros = scalar(compose("SELECT unix_micros(CAST((?) AS TIMESTAMP_LTZ))", expression))
             value = None if micros is None else Decimal(micros).scaleb(-6)
         if isinstance(value, int | float | Decimal):  # As in Spark, a number is seconds.
             value = int(value * 1000)

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
-from lakehouse_assets.sql import alter, calls, create, explain, insert, merge, metadata, results, show
+from lakehouse_assets.sql import alter, calls, create, dml, explain, insert, merge, metadata, results, show
 from lakehouse_assets.sql.cursor import Cursor, as_text, whole
 from lakehouse_assets.sql.errors import reported
 from lakehouse_assets.sql.materialized import statements as materialized
 from lakehouse_assets.sql.parameters import Arguments, bind
-from lakehouse_assets.sql.planner import plan_query
+from lakehouse_assets.sql.planner import frame, plan_query
 from lakehouse_assets.sql.references import QUERY_STARTS, leading_definitions
 from lakehouse_assets.sql.results import Result
 from lakehouse_assets.sql.session import ZONE, Session
@@ -72,7 +72,7 @@ def _recognise(cursor: Cursor) -> Callable[[Session], Result]:
     if cursor.take("INSERT"):
         return lambda session: insert.insert(session, cursor, definitions)
     if verb := cursor.take(*merge.READERS):
-        return lambda session: merge.change(session, merge.READERS[verb](session, cursor, definitions))
+        return lambda session: dml.change(session, merge.READERS[verb](session, cursor, definitions))
     if cursor.sees(*QUERY_STARTS, "("):
         return lambda session: _query(session, cursor.tokens)
     if definitions:
@@ -93,8 +93,6 @@ def _query(session: Session, tokens: Tokens) -> Result:
 
 
 def _create_view(session: Session, cursor: Cursor) -> Result:
-    from lakehouse_assets.sql.queries import frame
-
     replacing, name = cursor.tokens[1].key == "OR", cursor.identifier("a view")
     columns = cursor.names() if cursor.sees("(") else None
     if cursor.sees("USING"):  # one of Spark's own data sources

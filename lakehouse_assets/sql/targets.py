@@ -16,13 +16,13 @@ from lakehouse_assets.sql.sources import Reads
 from storage_core import Commit, CommitConflict, InvalidInput, SnapshotExpired, Table, Unsupported
 from storage_core.engine import commit_write, history_of, plan_write
 from storage_core.errors import about, suggest
+from storage_core.expr.filters import Where, bind
 from storage_core.expr.predicate import passes
 from storage_core.format.features import check_writable
 from storage_core.format.materialized import check_write
 from storage_core.format.schema import TableSchema
 from storage_core.history.view import View
 from storage_core.read.changes import plan_between
-from storage_core.read.scan import parse_filter
 from storage_core.types.datatypes import Field
 
 if TYPE_CHECKING:
@@ -66,11 +66,11 @@ class Target:
                     raise
                 plan, seen = replace(plan, if_snapshot=latest.id), latest
 
-    def _touched(self, old: View, new: View, filters: Collection[str | None]) -> bool:
+    def _touched(self, old: View, new: View, filters: Collection[Where | None]) -> bool:
         """Whether a row that passes any filter, before or after, changed between the two versions."""
         if None in filters or new.schema.id != self.schema.id:
             return True
-        predicates = [found for where in filters if (found := parse_filter(where, self.schema))]
+        predicates = [bind(where, self.schema) for where in filters if where]
         try:
             changes = plan_between(history_of(self.table), old, new, None)
             blocks = (block for task in changes.tasks for block in task())

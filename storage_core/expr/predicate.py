@@ -1,4 +1,4 @@
-"""Row filters. Each can be evaluated on rows, and can say from statistics that no row will pass.
+"""The expression tree. An operand is evaluated on rows; a predicate can also rule them out by statistics.
 
 Negation has been pushed down to the leaves. As in Spark, NaN equals NaN and lies above every other number.
 """
@@ -26,6 +26,8 @@ KERNELS = {
     ">": "greater",
     ">=": "greater_equal",
 }
+NEGATED = {"=": "!=", "!=": "=", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
+MIRRORED = {"=": "=", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}  # with the sides swapped
 
 
 class Operand(Protocol):
@@ -150,6 +152,9 @@ class Leaf:
         return known(next(iter(self.reads))) if isinstance(self.operand, Column | Inner) else Bounds()
 
 
+UNKNOWN = Leaf(Constant(pa.scalar(None, pa.bool_())))
+
+
 @dataclass(frozen=True)
 class IsNull(Leaf):
     """`IS NULL`, or `IS NOT NULL` if negated."""
@@ -261,12 +266,17 @@ def compare(operator: str, left: Any, right: Any) -> Any:
     return pc.if_else(pc.or_(*nans), pc.call_function(KERNELS[operator], nans), result)
 
 
+def evaluated(operand: Operand, rows: pa.Table) -> Any:
+    """The values of some part of a filter, or an error that blames the filter."""
+    try:
+        return operand.evaluate(rows)
+    except (InvalidInput, pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+        raise InvalidInput(f"the filter cannot be evaluated: {str(error).rstrip('.')}.") from None
+
+
 def passes(predicate: Predicate, rows: pa.Table) -> pa.Array | pa.ChunkedArray:
     """True for each row that passes, and False for the others."""
-    try:
-        verdict = predicate.evaluate(rows)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
-        raise InvalidInput(f"the filter cannot be evaluated: {error}.") from None
+    verdict = evaluated(predicate, rows)
     if isinstance(verdict, pa.Scalar):
         return pa.repeat(bool(verdict.as_py()), rows.num_rows)
     return verdict.fill_null(False)

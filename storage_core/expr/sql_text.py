@@ -1,15 +1,29 @@
-"""Names and values as SQL text, for building a `where` from anything a user gave."""
+"""Names and values as SQL text, for Spark and for people, whatever characters a user put in them."""
 
 import math
 from datetime import date, datetime, time
 from decimal import Decimal
 
+from storage_core.datafiles.paths import Path
 from storage_core.errors import InvalidInput
+from storage_core.types.datatypes import BYTES, VARIANT, Type
 
 
 def identifier(name: str) -> str:
     """A column name, quoted."""
     return "`" + name.replace("`", "``") + "`"
+
+
+def path_sql(path: Path) -> str:
+    """A path into a column, with its cast if it has one."""
+    text = ".".join(map(identifier, (path.column, *path.members)))
+    text += "".join(f"[{literal(step)}]" for step in path.steps)
+    return f"CAST({text} AS {cast_sql(path.type)})" if path.in_variant and path.type != VARIANT else text
+
+
+def cast_sql(kind: Type) -> str:
+    """A type as the target of a variant's cast."""
+    return "binary" if kind == BYTES else str(kind).lower()
 
 
 def literal(value: object) -> str:

@@ -1,12 +1,10 @@
 """From the text of a `where`, in Spark's dialect, to a predicate."""
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
@@ -16,12 +14,17 @@ from sqlglot import exp
 
 from storage_core.datafiles.paths import cast_target, resolve, split_path
 from storage_core.errors import InvalidInput, Unsupported
+from storage_core.expr import syntax
+from storage_core.expr.filters import as_list, comparison, like
+from storage_core.expr.functions import Function
 from storage_core.expr.predicate import (
+    MIRRORED,
+    NEGATED,
+    UNKNOWN,
     Call,
     Column,
     Compare,
     Constant,
-    In,
     Inner,
     IsNull,
     Junction,
@@ -29,14 +32,13 @@ from storage_core.expr.predicate import (
     Operand,
     Predicate,
     compare,
+    evaluated,
     passes,
 )
-from storage_core.format.literals import COUNTED, from_units, parse_value, unit_range, units_of
 from storage_core.format.schema import TableSchema
 from storage_core.types.datatypes import (
     BINARIES,
     BYTES,
-    FLOATS,
     INTEGERS,
     STRING,
     TEXTS,
@@ -48,7 +50,6 @@ from storage_core.variant_codec.extraction import Step
 MAX_LENGTH = 1 << 20
 MAX_NESTING = 32
 
-_DEPTH = {sqlglot.TokenType.L_PAREN: 1, sqlglot.TokenType.R_PAREN: -1}
 OPERATORS: dict[type, str] = {
     exp.EQ: "=",
     exp.NEQ: "!=",
@@ -57,34 +58,21 @@ OPERATORS: dict[type, str] = {
     exp.GT: ">",
     exp.GTE: ">=",
 }
-_NEGATED = {"=": "!=", "!=": "=", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
-_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _ARITHMETIC = {exp.Add: "add_checked", exp.Sub: "subtract_checked", exp.Mul: "multiply_checked"}
-_FUNCTIONS = {
-    exp.Lower: "utf8_lower",
-    exp.Upper: "utf8_upper",
-    exp.Length: "utf8_length",
-    exp.Abs: "abs_checked",
-    exp.Neg: "negate_checked",
-    exp.Year: "year",
-    exp.Month: "month",
-    exp.Day: "day",
-}
-_UNKNOWN = Leaf(Constant(pa.scalar(None, pa.bool_())))
+_KERNELS = {exp.Length: "utf8_length", exp.Abs: "abs_checked", exp.Neg: "negate_checked"}
+# sqlglot reads date('2025-01-31') as a cast, and so as a literal, by which files can be skipped.
+_FUNCTIONS = syntax.NAMED - {"date"}
 
 
-def parse_where(text: str, schema: TableSchema) -> Predicate:
+def parse_where(text: str, schema: TableSchema, *, negated: bool = False) -> Predicate:
     """The predicate, checked against the table's columns and their types."""
     if not isinstance(text, str) or not text.strip() or len(text) > MAX_LENGTH:
         raise InvalidInput("`where` takes SQL text of up to 1 MiB, such as \"status = 'paid'\".")
     try:
-        steps = (_DEPTH.get(token.token_type, 0) for token in sqlglot.tokenize(text, read="spark"))
-        if max(accumulate(steps), default=0) > MAX_NESTING:
-            raise RecursionError
-        trees = [tree for tree in sqlglot.parse(text, read="spark") if tree is not None]
+        trees = syntax.parse(text, _FUNCTIONS, MAX_NESTING)
         if len(trees) != 1:
             raise InvalidInput(f"the filter {text[:200]!r} must be one condition.")
-        predicate = _Translator(schema).condition(trees[0], negated=False)
+        predicate = _Translator(schema).condition(trees[0], negated=negated)
     except sqlglot.errors.SqlglotError as error:
         first = next(iter(getattr(error, "errors", ())), None)
         detail = f"it goes wrong at {first['highlight']!r}." if first else "a quote or comment is left open."
@@ -137,39 +125,32 @@ class _Translator:
                 return self._compare(OPERATORS[type(node)], node.this, node.expression, negated)
         operand = self._typed(node, Type("BOOLEAN"))
         if isinstance(node, exp.Null):
-            return _UNKNOWN
+            return UNKNOWN
         if self._type(operand).kind != "BOOLEAN":
             raise InvalidInput(f"{node.sql('spark')} in the filter is not true or false. Compare it.")
         return Compare(operand, "=", not negated, Type("BOOLEAN"))
 
     def _compare(self, operator: str, left: Any, right: Any, negated: bool) -> Predicate:
-        operator = _NEGATED[operator] if negated else operator
+        operator = NEGATED[operator] if negated else operator
         if isinstance(left, exp.Null) or isinstance(right, exp.Null):
             self._operand(left), self._operand(right)
-            return _UNKNOWN
+            return UNKNOWN
         if _text(left) is not None and _text(right) is None:
-            left, right, operator = right, left, _MIRRORED.get(operator, operator)
+            left, right, operator = right, left, MIRRORED[operator]
         operand = self._typed(left, _implied(right))
         if _text(right) is None or not operand.columns:
             return Leaf(_Comparison(operator, operand, self._typed(right, None)))
         kind = self._type(operand)
         try:
-            return Compare(operand, *_against(operator, right.unnest(), kind), kind)
+            return comparison(operand, kind, operator, _constant(right.unnest(), kind))
         except InvalidInput as error:
             raise InvalidInput(f"the filter compares {left.sql('spark')} wrongly: {error}") from None
 
     def _among(self, left: Any, candidates: Sequence[Any], negated: bool) -> Predicate:
         tests = [self._compare("=", left, candidate, False) for candidate in candidates]
-        exact = [
-            t for t in tests if isinstance(t, Compare) and t.operator == "=" and t.type.kind not in FLOATS
-        ]
-        # In `1 IN (a, b)` each test has its own operand. So has a variant that is cast to suit each literal.
-        if (
-            _text(left) is None
-            and len(exact) == len(tests)
-            and all(test.operand == exact[0].operand for test in exact if isinstance(test.operand, Inner))
-        ):
-            return In(exact[0].operand, frozenset(test.value for test in exact), exact[0].type, negated)
+        # In `1 IN (a, b)` each test has its own operand.
+        if _text(left) is None and (listed := as_list(tests, negated=negated)):
+            return listed
         return Junction(negated, tuple(self._compare("=", left, each, negated) for each in candidates))
 
     def _null_safe(self, node: Any, negated: bool) -> Predicate:
@@ -183,23 +164,16 @@ class _Translator:
         if not pattern.is_string or self._type(operand).kind not in TEXTS:
             raise InvalidInput(f"LIKE takes text and a quoted pattern, unlike {node.sql('spark')}.")
         folded = isinstance(node, exp.ILike)
-        matches = Call(
-            "match_like", (operand,), partial(pc.MatchSubstringOptions, pattern.this, ignore_case=folded)
-        )
-        if negated:
-            return Leaf(Call("invert", (matches,)))
-        prefix = re.split(r"[%_\\]", pattern.this)[0]
-        if folded or not prefix or prefix[-1] >= "\ud7ff":
-            return Leaf(matches)
-        ends = ((">=", prefix), ("<", prefix[:-1] + chr(ord(prefix[-1]) + 1)))
-        return Junction(True, (*(Compare(operand, *end, self._type(operand)) for end in ends), Leaf(matches)))
+        return like(operand, self._type(operand), pattern.this, negated=negated, folded=folded)
 
     def _operand(self, node: Any) -> Operand:
         match node:
-            case exp.Paren() | exp.TsOrDsToDate() if not node.args.get("format"):
-                inner = self._operand(node.this)
-                as_date = partial(pc.CastOptions, pa.date32(), allow_time_truncate=True)
-                return inner if isinstance(node, exp.Paren) else Call("cast", (inner,), as_date)
+            case exp.Paren():
+                return self._operand(node.this)
+            case exp.Cast() if (
+                type(node) is exp.Cast and node.to.is_type("date") and not self._casts_variant(node)
+            ):
+                return Function("to_date", (self._operand(node.this),))
             case _ if _is_reference(node) or (isinstance(node, exp.Cast) and self._casts_variant(node)):
                 return self._reference(node)
             case exp.Null():
@@ -208,8 +182,6 @@ class _Translator:
                 return Constant(pa.scalar(bool(node.this)))
             case exp.Literal():
                 return Constant(pa.scalar(node.this if node.is_string else _number(node.this)))
-            case exp.Coalesce():
-                return Call("coalesce", tuple(map(self._operand, (node.this, *node.expressions))))
             case exp.Div():
                 doubles = partial(pc.CastOptions, pa.float64(), allow_float_truncate=True)
                 left, right = (
@@ -225,14 +197,16 @@ class _Translator:
                 return Call(
                     _ARITHMETIC[type(node)], (self._operand(node.this), self._operand(node.expression))
                 )
-            case _ if type(node) in _FUNCTIONS:
-                return Call(_FUNCTIONS[type(node)], (self._operand(node.this),))
+            case _ if type(node) in _KERNELS:
+                return Call(_KERNELS[type(node)], (self._operand(node.this),))
             case exp.Predicate() | exp.Connector() | exp.Not() if not node.find(exp.Select):
                 if (
                     isinstance(node, exp.Between | exp.Is | exp.Connector | exp.Not)
                     or type(node) in OPERATORS
                 ):
                     return self.condition(node, negated=False)
+        if function := syntax.call(node, self._operand):
+            return function
         raise _refusal(node)
 
     def _reference(self, node: Any) -> Operand:
@@ -279,10 +253,7 @@ class _Translator:
         return Inner(replace(path, type=kind))
 
     def _type(self, operand: Operand) -> Type:
-        try:
-            return type_from_arrow(operand.evaluate(self._schema.arrow.empty_table()).type)
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
-            raise InvalidInput(f"the filter cannot be evaluated: {error}.") from None
+        return type_from_arrow(evaluated(operand, self._schema.arrow.empty_table()).type)
 
 
 def _is_reference(node: Any) -> bool:
@@ -344,26 +315,16 @@ def _text(node: Any) -> str | None:
     return None
 
 
-def _against(operator: str, literal: Any, kind: Type) -> tuple[str, Any]:
-    """An operator and a stored value that together mean the same as comparing with the literal."""
+def _constant(literal: Any, kind: Type) -> str | bytes:
+    """What a literal spells, if it is of a sort that can be compared with the type."""
     text = _text(literal) or ""
     if isinstance(literal, exp.HexString):
-        if kind.kind not in BINARIES or len(text) % 2:
+        if len(text) % 2:
             raise InvalidInput(f"X'{text}' is not a {kind}.")
-        return operator, bytes.fromhex(text)
+        return bytes.fromhex(text)
     if kind.kind in (*TEXTS, *BINARIES) and (literal.is_number or isinstance(literal, exp.Boolean)):
         raise InvalidInput(f"it is a {kind}, so put {text} in quotes.")
-    if kind.kind not in COUNTED:
-        return operator, parse_value(text, kind)
-    units, (low, high) = units_of(text, kind), unit_range(kind)
-    nearest = math.ceil(units) if operator in ("<", ">=") else math.floor(units)
-    if operator in ("=", "!=") and (nearest != units or not low <= nearest <= high):
-        always = operator == "!="
-    elif low <= nearest <= high:
-        return operator, from_units(nearest, kind)
-    else:
-        always = (nearest > high) == (operator in ("<", "<="))
-    return ">=" if always else "<", from_units(low, kind)  # null stays null
+    return text
 
 
 def _unless_zero(divisor: Operand) -> Operand:
@@ -381,5 +342,6 @@ def _number(text: str) -> int | float | Decimal:
 def _refusal(node: Any) -> Unsupported:
     return Unsupported(
         f"the filter cannot use {node.sql('spark')[:200]}. It takes comparisons, IN, BETWEEN, LIKE, IS NULL, "
-        "arithmetic, and lower, upper, length, abs, coalesce, year, month and day. Filter the result instead."
+        f"arithmetic, and the functions abs, length, {', '.join(sorted(syntax.NAMED))}. "
+        "Filter the result instead."
     )

@@ -11,8 +11,13 @@ from storage_core import ambient
 from storage_core.compact.compaction import commit_results, owes_changelog, pay_changelog
 from storage_core.compact.task import Rewritten, vectors_after
 from storage_core.errors import CommitConflict, SnapshotExpired
+from storage_core.expr.filters import (
+    Group,
+    Term,
+    Where,
+    bind,
+)
 from storage_core.expr.predicate import Predicate, passes
-from storage_core.expr.sql_text import identifier, literal
 from storage_core.format.entries import DataFile, numbered
 from storage_core.format.features import check_writable
 from storage_core.format.schema import SEQUENCE, TableSchema
@@ -25,7 +30,7 @@ from storage_core.lsm.picker import top_level
 from storage_core.lsm.reader import BucketReader, constant
 from storage_core.lsm.writer import RunWriter
 from storage_core.merge.engine import kinds_of, retracts
-from storage_core.read.scan import buckets_where, parse_filter, splits_of
+from storage_core.read.scan import buckets_where, splits_of
 from storage_core.read.splits import SplitReader
 from storage_core.tasks import Runner
 from storage_core.types.arrays import mask_of
@@ -57,27 +62,27 @@ def expire_rows(history: History, runner: Runner, *, dry_run: bool) -> Commit:
     )
 
 
-def _older_than(schema: TableSchema, name: str, cutoff_ms: int) -> str:
-    column, kind = identifier(name), schema.field(name).type.kind
+def _older_than(schema: TableSchema, name: str, cutoff_ms: int) -> Where:
+    kind = schema.field(name).type.kind
     if kind in TIMESTAMPS:
         moment = from_millis(cutoff_ms)
-        return f"{column} < {literal(moment if kind == 'TIMESTAMP_LTZ' else moment.replace(tzinfo=None))}"
+        return Term(name, "<", moment if kind == "TIMESTAMP_LTZ" else moment.replace(tzinfo=None))
     # As in Java, a number of 13 digits or more is milliseconds, and a smaller one seconds.
-    return f"{column} < {cutoff_ms // 1000} OR ({column} >= {10**12} AND {column} < {cutoff_ms})"
+    in_millis = Group(True, (Term(name, ">=", 10**12), Term(name, "<", cutoff_ms)))
+    return Group(False, (Term(name, "<", cutoff_ms // 1000), in_millis))
 
 
 def _delete(
-    history: History, where: str, cutoff_ms: int, runner: Runner, *, dry_run: bool
+    history: History, where: Where, cutoff_ms: int, runner: Runner, *, dry_run: bool
 ) -> tuple[Commit, bool]:
     def choose(view: View) -> list[Bucket]:
-        predicate = parse_filter(where, view.schema)
+        predicate = bind(where, view.schema)
         return [b for b in buckets_where(view, predicate) if any(splits_of(view, b, predicate))]
 
     if not dry_run:
         pay_changelog(history, choose, runner)
     started, view = ambient.now_ms(), history.current()
-    predicate = parse_filter(where, view.schema)
-    assert predicate is not None
+    predicate = bind(where, view.schema)
     chosen = choose(view)
     ready = [bucket for bucket in chosen if dry_run or not owes_changelog(view, [bucket])]
     tasks = [_Delete(view, bucket, predicate, dry_run) for bucket in ready]

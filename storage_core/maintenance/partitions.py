@@ -11,6 +11,7 @@ from datetime import datetime
 
 from storage_core import ambient
 from storage_core.errors import NotFound
+from storage_core.expr.filters import Where
 from storage_core.format.entries import Entry
 from storage_core.format.options import Options
 from storage_core.format.partitions import describe, partition_folder, python_values
@@ -59,7 +60,7 @@ def old_partitions(
     return cutoff, {p: entries[p] for p, time in times.items() if time is not None and time < cutoff}
 
 
-def mark_done(view: View, where: str) -> list[str]:
+def mark_done(view: View, where: Where) -> list[str]:
     """Put a _SUCCESS file, in Paimon's form, in the folder of each chosen partition. Returns their paths."""
     partitions = sorted({b.partition for b in buckets_where(view, partition_filter(where, view.schema))})
     if not partitions:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from storage_core.datafiles.paths import Path
 from storage_core.datafiles.read_paths import record
 from storage_core.errors import InvalidInput
+from storage_core.expr.filters import Where, bind
 from storage_core.expr.predicate import Predicate, part_on, passes
 from storage_core.format.entries import DataFile
 from storage_core.format.key_hash import fixed_buckets
@@ -79,7 +80,7 @@ class Scan:
 def plan_scan(
     view: View,
     columns: Sequence[str] | None = None,
-    where: str | None = None,
+    where: Where | None = None,
     paths: Mapping[str, Path] | None = None,
 ) -> Scan:
     """The splits that may hold rows which pass the filter. `paths` are further columns, by their names."""
@@ -110,16 +111,12 @@ def chosen_columns(schema: TableSchema, columns: Sequence[str] | None) -> tuple[
     return names
 
 
-def parse_filter(where: str | None, schema: TableSchema) -> Predicate | None:
+def parse_filter(where: Where | None, schema: TableSchema) -> Predicate | None:
     """The predicate of a `where`, if there is one."""
-    if where is None:
-        return None
-    from storage_core.expr.where import parse_where  # sqlglot is slow to import
-
-    return parse_where(where, schema)
+    return None if where is None else bind(where, schema)
 
 
-def partition_filter(where: str | None, schema: TableSchema) -> Predicate | None:
+def partition_filter(where: Where | None, schema: TableSchema) -> Predicate | None:
     """The predicate of a `where` that must choose whole partitions."""
     predicate = parse_filter(where, schema)
     if predicate and (others := predicate.columns - set(schema.partition_by) or not schema.partition_by):

@@ -12,6 +12,7 @@ import pyarrow as pa
 from storage_core import ambient
 from storage_core.blob.sources import Streams
 from storage_core.errors import InvalidInput, SnapshotExpired, about
+from storage_core.expr.filters import Where
 from storage_core.expr.predicate import Predicate
 from storage_core.format.features import check_writable
 from storage_core.format.materialized import check_write
@@ -143,7 +144,7 @@ def plan_write(
     history: History,
     *,
     overwrite: bool = False,
-    where: str | None = None,
+    where: Where | None = None,
     commit_id: CommitId | None = None,
     if_snapshot: int | None = None,
     progress: Sequence[Progress] = (),

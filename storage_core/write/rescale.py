@@ -8,6 +8,7 @@ from functools import partial
 from storage_core import ambient
 from storage_core.compact.compaction import owes_changelog, pay_changelog
 from storage_core.errors import CommitConflict, CommitUnknown, InvalidInput, SnapshotExpired
+from storage_core.expr.filters import Where
 from storage_core.format.entries import numbered
 from storage_core.format.features import check_writable
 from storage_core.format.options import Options
@@ -27,7 +28,7 @@ from storage_core.write.stager import Staged, Stager
 _ATTEMPTS = 5
 
 
-def rescale(history: History, buckets: int, where: str | None, runner: Runner) -> Commit:
+def rescale(history: History, buckets: int, where: Where | None, runner: Runner) -> Commit:
     """Rewrite partitions into `buckets` buckets in one commit. Without `where`, new ones follow suit."""
     schema = check_writable(history.current().schema)
     if schema.bucket_mode != "fixed":

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_assets.cdc.changes import order
-from lakehouse_assets.cdc.shaping.expressions import ORIGIN, TIME, Expression
-from lakehouse_assets.cdc.shaping.functions import convert
 from lakehouse_assets.cdc.spec import Origin, TableSpec, declared_type, excludes
 from lakehouse_assets.text.tokens import BadRow, Ints, Mask, mask
 from storage_core.errors import InvalidInput, about, suggest
+from storage_core.expr.computed import ORIGIN, TIME, Expression
+from storage_core.expr.functions import convert
 from storage_core.format.schema import DELETE, INSERT, ROW_KIND, UPDATE_BEFORE
 from storage_core.types.datatypes import Field, arrow_schema, type_from_arrow
 

@@ -15,7 +15,7 @@ from lakehouse_assets.orchestration.steps.pulse import pulse
 from lakehouse_assets.sql.create import Definition
 from lakehouse_assets.sql.materialized.lineage import column_lineage
 from lakehouse_assets.sql.materialized.status import check_layout
-from lakehouse_assets.sql.materialized.stored import MODES, Stored
+from lakehouse_assets.sql.materialized.stored import MODES, MaterializedQuery
 from lakehouse_assets.sql.session import Session
 from storage_core.errors import about
 from storage_core.format.validation import check_known, option_texts
@@ -33,7 +33,7 @@ class Materialized:
     """With a `cron` it is refreshed by a schedule, and otherwise whenever its inputs change."""
 
     table: str
-    stored: Stored
+    stored: MaterializedQuery
     input_keys: Mapping[str, dg.AssetKey]
     cron: str | None
     automatic: bool
@@ -66,7 +66,7 @@ def materialized_table(
     specs.check_options(name, common, materialized_table)
     fresh = None if freshness is None else fields.duration(name, "freshness", freshness)
     mode = refresh_mode and fields.choice(name, "refresh_mode", refresh_mode, MODES)
-    stored = Stored(sql, name.partition(".")[0], fresh, mode or ("scheduled" if cron else None))
+    stored = MaterializedQuery(sql, name.partition(".")[0], fresh, mode or ("scheduled" if cron else None))
     with about(name):
         stored = stored if time_zone is None else stored.in_zone(time_zone)
         layout = Definition(
@@ -137,7 +137,7 @@ def materialized_table(
         )
 
 
-def _cron(name: str, stored: Stored, given: str | None) -> str | None:
+def _cron(name: str, stored: MaterializedQuery, given: str | None) -> str | None:
     if stored.refresh_mode == "continuous":
         if given:
             raise fields.wrong(name, "cron", "is for a table that is not refreshed continuously.")

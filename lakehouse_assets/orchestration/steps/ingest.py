@@ -18,7 +18,7 @@ from lakehouse_assets.orchestration.steps.pulse import pulse
 from lakehouse_assets.orchestration.steps.redaction import redacted
 from storage_core import Catalog, Table
 from storage_core.engine import definition
-from storage_core.expr.sql_text import literal
+from storage_core.expr.filters import one_of
 
 DISCOVERS = "lakehouse/discovers"  # in the metadata of the asset that stands for all discovered tables
 
@@ -190,8 +190,8 @@ def _rejected(catalog: Catalog, sync: Sync, names: list[str]) -> dg.AssetCheckRe
     assert sync.rejects is not None
     if not catalog.has_table(sync.rejects):
         return checks.rejected_rows(0, sync.rejects)
-    owners = ", ".join(map(literal, ["", *(f"{sync.database}.{name}" for name in names)]))
-    count = catalog.table(sync.rejects).count(where=f"table_name IN ({owners})")
+    owners = ["", *(f"{sync.database}.{name}" for name in names)]
+    count = catalog.table(sync.rejects).count(where=one_of("table_name", owners))
     return checks.rejected_rows(count, sync.rejects)
 
 

@@ -20,9 +20,8 @@ from lakehouse_assets.orchestration.steps.target import Target
 from lakehouse_assets.positions import Seen, frozen
 from storage_core import NotFound, SnapshotExpired, Table, Unavailable, Unsupported
 from storage_core.engine import definition
+from storage_core.expr.filters import Where, all_of, bind, not_null
 from storage_core.expr.predicate import passes
-from storage_core.expr.sql_text import identifier
-from storage_core.expr.where import parse_where
 
 LEASE = timedelta(hours=24)
 # A sensor that compared changes for longer would be timed out, again and again.
@@ -41,7 +40,7 @@ class Window:
 
     def touched(self, source: Table, start: int, end: int, candidates: Sequence[str]) -> set[str] | None:
         """The reader's partitions in which a changed row was or is. None if that cannot be told."""
-        wanted = parse_where(self.read.where, definition(source)) if self.read.where else None
+        wanted = bind(self.read.where, definition(source)) if self.read.where else None
         deciding = [*self.layout.columns, *sorted(wanted.columns if wanted else ())]
         columns = (own := selected(self.read)) and list(dict.fromkeys([*own, *deciding]))
         deadline = time.monotonic() + LONGEST_COMPARISON.total_seconds()
@@ -135,13 +134,11 @@ class Reads(ExitStack):
     def rows(self, one: In, kind: frames.Kind, layout: Layout | None = None, keys: Sequence[str] = ()) -> Any:
         """The input's rows, within the partitions `keys` of `layout` if there is one."""
         table = self.pin(one.table)
-        terms = [one.where] if one.where else []
+        where: Where | None = one.where or None
         if layout:
-            terms.append(layout.where(keys, table.schema))
+            where = all_of([where, layout.where(keys, table.schema)])
             if one.window is not None:
                 layout.check_spelling(_sample(table, layout.columns))
-        # The line break ends a comment in the user's text.
-        where = " AND ".join(f"({term}\n)" for term in terms) or None
         if kind == "spark":
             from lakehouse_assets.spark import read
 
@@ -179,6 +176,5 @@ def _sample(table: Table, columns: list[str]) -> pa.Table:
         pa.types.is_string(schema.field(c).type) or pa.types.is_integer(schema.field(c).type) for c in columns
     ):
         return schema.empty_table()
-    where = " AND ".join(f"{identifier(column)} IS NOT NULL" for column in columns)
-    batches = table.batches(columns=columns, where=where)
+    batches = table.batches(columns=columns, where=not_null(columns))
     return next((pa.table(batch.slice(0, 1)) for batch in batches if batch.num_rows), schema.empty_table())

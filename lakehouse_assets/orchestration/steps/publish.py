@@ -106,7 +106,7 @@ def publish(
         staged = stage(result, table, plan) if spark else [plan.run([result])]
     except InvalidInput as error:
         if where:
-            error.add_note(f"This run writes {span(keys)}, which is: {where[:500]}")
+            error.add_note(f"This run writes {span(keys)}, which is: {str(where)[:500]}")
         raise
     try:
         rows = _rows_by_key(target, plan, staged, keys)

@@ -14,8 +14,8 @@ from lakehouse_assets.spark.session import is_classic
 from lakehouse_assets.sql.assignment import null_of, spark_type
 from lakehouse_assets.sql.errors import unlogged
 from lakehouse_assets.sql.materialized.shape import NeedsFull, Origin, Select
-from lakehouse_assets.sql.queries import frame
-from lakehouse_assets.sql.sources import ROW_KEY, Reads, Source
+from lakehouse_assets.sql.planner import frame
+from lakehouse_assets.sql.sources import ROW_KEY, Reads, TableSource
 from lakehouse_assets.sql.tokens import Tokens, compose, joined, quoted
 from storage_core.expr.sql_text import identifier
 from storage_core.types.datatypes import BINARIES, FLOATS, Field
@@ -54,7 +54,7 @@ def find_grain(reads: Reads, selects: Sequence[Select], fields: Sequence[Field],
     )
 
 
-def check_deterministic(reads: Reads, query: Tokens, inputs: Mapping[str, Source]) -> None:
+def check_deterministic(reads: Reads, query: Tokens, inputs: Mapping[str, TableSource]) -> None:
     """Raise `NeedsFull` for a user's function that is declared otherwise. Spark Connect does not tell."""
     spark = reads.session.spark
     if is_classic(spark):
@@ -63,7 +63,7 @@ def check_deterministic(reads: Reads, query: Tokens, inputs: Mapping[str, Source
             raise NeedsFull("the query has a function that is not deterministic")
 
 
-def has_key_of(source: Source, origins: Sequence[Origin | None]) -> bool:
+def has_key_of(source: TableSource, origins: Sequence[Origin | None]) -> bool:
     """Whether the origins include the whole primary key of a select's first relation."""
     key = set(source.view.schema.primary_key)
     return bool(key) and key <= {origin[1].name for origin in origins if origin and origin[0] == 0}
@@ -90,7 +90,7 @@ def with_row_key(df: DataFrame, grain: Grain | None) -> DataFrame:
     return hashed.selectExpr(*map(identifier, df.columns), f"concat({ROW_KEY}, '-', {number}) AS {ROW_KEY}")
 
 
-def no_rows(spark: SparkSession, source: Source) -> DataFrame:
+def no_rows(spark: SparkSession, source: TableSource) -> DataFrame:
     columns = ", ".join(f"{null_of(field.type)} AS {identifier(field.name)}" for field in source.fields)
     return spark.sql(f"SELECT {columns} WHERE false")
 

@@ -33,8 +33,8 @@ from lakehouse_assets.sql.materialized.grain import (
     with_row_key,
 )
 from lakehouse_assets.sql.materialized.shape import NeedsFull, Origin, Select
-from lakehouse_assets.sql.queries import frame
-from lakehouse_assets.sql.sources import ROW_KEY, Reads, Source
+from lakehouse_assets.sql.planner import frame
+from lakehouse_assets.sql.sources import ROW_KEY, Reads, TableSource
 from lakehouse_assets.sql.tokens import Tokens, compose, joined, quoted
 from storage_core import Table
 from storage_core.engine import history_of
@@ -52,7 +52,7 @@ MAX_BYTES = 256 * 2**20
 LARGE_SHARE = 0.25
 ALWAYS_SMALL = 10_000
 
-Given = dict[str, Source | DataFrame]
+Given = dict[str, TableSource | DataFrame]
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,7 @@ class Incremental:
         earlier = {
             key: replace(each, view=self.before[each.name])
             for key, each in now.items()
-            if isinstance(each, Source) and self._changes.get(each.name)
+            if isinstance(each, TableSource) and self._changes.get(each.name)
         }
         df = self._grain_columns(frame(self.reads, query, now))
         if earlier:
@@ -239,7 +239,7 @@ def _limit(view: View) -> int:
 
 
 def _changes(old: View, new: View, columns: Sequence[str]) -> pa.Table:
-    plan = plan_between(history_of(Source(new).table), old, new, columns)
+    plan = plan_between(history_of(TableSource(new).table), old, new, columns)
     blocks = [plan.schema.empty_table()]
 
     def gather(number: int) -> None:
@@ -259,7 +259,7 @@ def _bounded(df: DataFrame, view: View, what: str) -> pa.Table:
     return rows
 
 
-def _matching(source: Source, rows: pa.Table, pairs: Sequence[tuple[Field, Field]]) -> Source:
+def _matching(source: TableSource, rows: pa.Table, pairs: Sequence[tuple[Field, Field]]) -> TableSource:
     """The source, less rows whose value in the first column of a pair is not among `rows`' in the second."""
     alike = [
         (own, rows[other.name].drop_null())

@@ -8,12 +8,12 @@ from sqlglot.errors import SqlglotError
 from sqlglot.lineage import lineage
 from sqlglot.optimizer.qualify import qualify
 
-from lakehouse_assets.sql.materialized.stored import Stored
+from lakehouse_assets.sql.materialized.stored import MaterializedQuery
 from lakehouse_assets.sql.pushdown import parse
 
 
 def column_lineage(
-    stored: Stored, columns: Mapping[str, Sequence[str]] | None = None
+    stored: MaterializedQuery, columns: Mapping[str, Sequence[str]] | None = None
 ) -> dict[str, list[tuple[str, str]]]:
     """By result column in lower case, (table, column) pairs.
 

@@ -31,7 +31,7 @@ from lakehouse_assets.sql.materialized.status import (
     used_columns,
     written_by_others,
 )
-from lakehouse_assets.sql.materialized.stored import Reflected, Stored, stored_in, zone_text
+from lakehouse_assets.sql.materialized.stored import MaterializedQuery, Reflected, stored_in, zone_text
 from lakehouse_assets.sql.queries import planned_frame
 from lakehouse_assets.sql.session import ZONE, Name, Session
 from lakehouse_assets.sql.sources import ROW_KEY, Reads
@@ -75,7 +75,7 @@ def refresh(
     session: Session,
     name: str,
     *,
-    stored: Stored | None = None,
+    stored: MaterializedQuery | None = None,
     layout: Definition | None = None,
     full: bool = False,
 ) -> Refreshed:
@@ -93,7 +93,12 @@ def refresh(
 
 class _Refresh:
     def __init__(
-        self, session: Session, name: str, stored: Stored | None, layout: Definition | None, scope: ExitStack
+        self,
+        session: Session,
+        name: str,
+        stored: MaterializedQuery | None,
+        layout: Definition | None,
+        scope: ExitStack,
     ) -> None:
         self._caller, self._name, self._layout = session, name, layout
         catalog = session.catalog
@@ -102,7 +107,7 @@ class _Refresh:
         # Read before the inputs, so that it is never ahead of them.
         self._text = self._table.progress(PROGRESS) if self._table else None
         self._reflected = Reflected.parse(self._text)
-        stored = stored or self._old or Stored("")
+        stored = stored or self._old or MaterializedQuery("")
         check_no_cycle(catalog, name, stored)
         self._check_layout()
         # A definition that names no time zone keeps that of its rows, and a new one takes the caller's.

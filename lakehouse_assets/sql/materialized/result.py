@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame
 from lakehouse_assets.sql.assignment import spark_type
 from lakehouse_assets.sql.columns import spell_type
 from lakehouse_assets.sql.queries import rows_of
-from lakehouse_assets.sql.sources import ROW_KEY, Source
+from lakehouse_assets.sql.sources import ROW_KEY, TableSource
 from storage_core import InvalidInput, Table, Unsupported
 from storage_core.engine import history_of
 from storage_core.expr.sql_text import identifier
@@ -18,7 +18,7 @@ from storage_core.types.datatypes import Field, widens
 
 def alterations(table: Table, fields: Sequence[Field]) -> dict[str, Any]:
     """The arguments of `alter` that give the table the columns of its query."""
-    have = {field.name: field for field in Source(history_of(table).current()).fields}
+    have = {field.name: field for field in TableSource(history_of(table).current()).fields}
     want = {field.name: field for field in fields}
     retyped = [
         name

@@ -7,7 +7,7 @@ from itertools import pairwise
 from lakehouse_assets.sql.cursor import Cursor
 from lakehouse_assets.sql.pushdown import find_field
 from lakehouse_assets.sql.references import SET_OPERATORS, read_alias
-from lakehouse_assets.sql.sources import Source
+from lakehouse_assets.sql.sources import TableSource
 from lakehouse_assets.sql.tokens import (
     Token,
     Tokens,
@@ -54,7 +54,7 @@ class Relation:
     """`key` names it among the plan's inputs. `criteria` is its ON or USING clause."""
 
     key: str
-    source: Source
+    source: TableSource
     alias: str
     join: str = ""
     criteria: Tokens = ()
@@ -155,7 +155,7 @@ class Select:
         return found
 
 
-def outline(tokens: Tokens, inputs: Mapping[str, Source]) -> list[Select]:
+def outline(tokens: Tokens, inputs: Mapping[str, TableSource]) -> list[Select]:
     """The selects of a planned query, or `NeedsFull`."""
     for cursor in (Cursor(tokens, at) for at in range(len(tokens))):
         if cursor.peek(-1).key != "." and (obstacle := cursor.sees(*_OBSTACLES)):
@@ -166,7 +166,7 @@ def outline(tokens: Tokens, inputs: Mapping[str, Source]) -> list[Select]:
     return selects
 
 
-def _union(tokens: Tokens, inputs: Mapping[str, Source]) -> list[Select]:
+def _union(tokens: Tokens, inputs: Mapping[str, TableSource]) -> list[Select]:
     if tokens[0].key == "WITH":
         raise NeedsFull("the query has a WITH clause")
     outer = [token.key for _, token in top_level(tokens)]
@@ -183,7 +183,7 @@ def _union(tokens: Tokens, inputs: Mapping[str, Source]) -> list[Select]:
             return selects
 
 
-def _select(cursor: Cursor, inputs: Mapping[str, Source]) -> Select:
+def _select(cursor: Cursor, inputs: Mapping[str, TableSource]) -> Select:
     tokens = cursor.tokens
     for at, token in top_level(tokens):
         if token.key in SET_OPERATORS and tokens[at - 1].key not in ("*", "."):
@@ -205,7 +205,7 @@ def _select(cursor: Cursor, inputs: Mapping[str, Source]) -> Select:
     return Select(head, items, relations, where, cursor.until("HAVING"))
 
 
-def _relations(cursor: Cursor, inputs: Mapping[str, Source]) -> list[Relation]:
+def _relations(cursor: Cursor, inputs: Mapping[str, TableSource]) -> list[Relation]:
     relations: list[Relation] = []
     while not cursor.done:
         join = _JOINS.get(cursor.take(*_JOINS) or "", "")

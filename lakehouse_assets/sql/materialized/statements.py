@@ -13,7 +13,7 @@ from lakehouse_assets.sql.create import Definition, drop_table, existing_databas
 from lakehouse_assets.sql.cursor import Cursor
 from lakehouse_assets.sql.errors import reported
 from lakehouse_assets.sql.materialized.status import due_tables
-from lakehouse_assets.sql.materialized.stored import MODES, Stored, stored_in
+from lakehouse_assets.sql.materialized.stored import MODES, MaterializedQuery, stored_in
 from lakehouse_assets.sql.session import Name, Session
 from lakehouse_assets.sql.tokens import render
 from storage_core import InvalidInput, LakehouseError, Unsupported
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 def create(session: Session, cursor: Cursor) -> pa.Table:
     altering, if_not_exists = cursor.tokens[1].key == "OR", cursor.take("IF NOT EXISTS")
-    name, layout, stored = plain_name(session, cursor), Definition(), Stored("", session.database)
+    name, layout, stored = plain_name(session, cursor), Definition(), MaterializedQuery("", session.database)
     layout.read_columns(cursor)
     while not cursor.take("AS"):
         stored = stored if layout.read_clause(cursor) else _read_setting(cursor, stored, "AS SELECT")
@@ -94,7 +94,7 @@ def refresh_materialized_tables(session: Session, database: str | None = None) -
     return _report(done)
 
 
-def _read_setting(cursor: Cursor, stored: Stored, otherwise: str) -> Stored:
+def _read_setting(cursor: Cursor, stored: MaterializedQuery, otherwise: str) -> MaterializedQuery:
     words = ("FRESHNESS", "REFRESH_MODE", "TIME ZONE")
     word = cursor.take(*words) or cursor.fail(f"{', '.join(words)} or {otherwise}")
     cursor.take("=")

@@ -9,11 +9,12 @@ from graphlib import TopologicalSorter
 
 from lakehouse_assets.positions import Seen
 from lakehouse_assets.sql.create import Definition
-from lakehouse_assets.sql.materialized.stored import Input, Reflected, Stored, stored_in
-from lakehouse_assets.sql.planner import Plan, plan_query
+from lakehouse_assets.sql.materialized.stored import Input, MaterializedQuery, Reflected, stored_in
+from lakehouse_assets.sql.plan import Plan
+from lakehouse_assets.sql.planner import plan_query
 from lakehouse_assets.sql.properties import check_settable
 from lakehouse_assets.sql.session import Session
-from lakehouse_assets.sql.sources import Reads, Source
+from lakehouse_assets.sql.sources import Reads, TableSource
 from storage_core import Catalog, InvalidInput, LakehouseError, NotFound, Table
 from storage_core.format.materialized import PROGRESS, QUERY_OPTION, check_rows_stay
 from storage_core.format.options import Options
@@ -24,20 +25,20 @@ from storage_core.history.carried import VERSION
 _DEFAULT_FRESHNESS = dt.timedelta(minutes=30)
 
 
-def plan_of(reads: Reads, stored: Stored) -> tuple[Plan, dict[str, Source]]:
+def plan_of(reads: Reads, stored: MaterializedQuery) -> tuple[Plan, dict[str, TableSource]]:
     """The query over the catalog's tables alone: a view of the same name would last only for one session."""
     lookup = Session(reads.session.catalog, None, stored.database)
-    given: dict[str, Source] = {}
+    given: dict[str, TableSource] = {}
     for name in stored.inputs:
-        source = Source(reads.current(lookup.name(name.split("."))))
+        source = TableSource(reads.current(lookup.name(name.split("."))))
         given |= {name: source, f"paimon.{name}": source}
         if name.startswith(f"{stored.database}."):
             given[name.partition(".")[2]] = source
     plan = plan_query(reads, stored.tokens, given)
-    return plan, {key: each for key, each in plan.inputs.items() if isinstance(each, Source)}
+    return plan, {key: each for key, each in plan.inputs.items() if isinstance(each, TableSource)}
 
 
-def used_columns(reads: Reads, plan: Plan, sources: Mapping[str, Source]) -> dict[str, list[str]]:
+def used_columns(reads: Reads, plan: Plan, sources: Mapping[str, TableSource]) -> dict[str, list[str]]:
     """By table, the columns that any part of the query uses, and at least one."""
     needs = plan.needs(reads)
     used: dict[str, list[str]] = {}
@@ -48,7 +49,7 @@ def used_columns(reads: Reads, plan: Plan, sources: Mapping[str, Source]) -> dic
     return used
 
 
-def input_states(sources: Mapping[str, Source], used: Mapping[str, list[str]]) -> dict[str, Input]:
+def input_states(sources: Mapping[str, TableSource], used: Mapping[str, list[str]]) -> dict[str, Input]:
     """By table, the state in which the query finds it."""
     return {
         name: Input(Seen.at(source.table, source.view.id), _columns_mark(source, used[name]))
@@ -56,7 +57,9 @@ def input_states(sources: Mapping[str, Source], used: Mapping[str, list[str]]) -
     }
 
 
-def outdated(reflected: Reflected | None, stored: Stored, inputs: Mapping[str, Input]) -> str | None:
+def outdated(
+    reflected: Reflected | None, stored: MaterializedQuery, inputs: Mapping[str, Input]
+) -> str | None:
     """Why the stored rows are no start for an incremental refresh, whatever the inputs' rows did."""
     if reflected is None:
         return "it has not been computed"
@@ -83,7 +86,7 @@ def changed_inputs(reflected: Reflected, inputs: Mapping[str, Input]) -> list[st
     return [name for name, now in inputs.items() if now.seen.data_version != then[name].seen.data_version]
 
 
-def _columns_mark(source: Source, names: list[str]) -> str:
+def _columns_mark(source: TableSource, names: list[str]) -> str:
     """Changes when one of the columns is renamed, retyped, or dropped and added again."""
     fields = source.view.schema.select(names)
     marks = [
@@ -92,7 +95,7 @@ def _columns_mark(source: Source, names: list[str]) -> str:
     return hashlib.sha256(repr(marks).encode()).hexdigest()[:16]
 
 
-def staleness(catalog: Catalog, name: str, declared: Stored | None = None) -> str | None:
+def staleness(catalog: Catalog, name: str, declared: MaterializedQuery | None = None) -> str | None:
     """Why the table needs a refresh, if it does. `declared` is what its definition ought to be."""
     if declared and not catalog.has_table(name):
         return "it does not exist yet"
@@ -141,7 +144,7 @@ def check_layout(layout: Definition) -> None:
     check_rows_stay(Options(option_texts(layout.options)))
 
 
-def check_no_cycle(catalog: Catalog, name: str, stored: Stored) -> None:
+def check_no_cycle(catalog: Catalog, name: str, stored: MaterializedQuery) -> None:
     """Refuse a query that reads, by any path, the table that it is to fill."""
     waiting, seen = inputs_of(catalog, stored), set()
     while waiting:
@@ -153,11 +156,11 @@ def check_no_cycle(catalog: Catalog, name: str, stored: Stored) -> None:
         seen.add(each)
 
 
-def inputs_of(catalog: Catalog, stored: Stored) -> list[str]:
+def inputs_of(catalog: Catalog, stored: MaterializedQuery) -> list[str]:
     return [Session(catalog).name(name.split(".")).table for name in stored.inputs]
 
 
-def is_time(table: Table, stored: Stored) -> bool:
+def is_time(table: Table, stored: MaterializedQuery) -> bool:
     reflected = Reflected.parse(table.progress(PROGRESS))
     if reflected is None or stored.refresh_mode == "continuous":
         return True

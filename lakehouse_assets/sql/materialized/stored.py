@@ -45,7 +45,7 @@ _EPOCH_NOW = ("UNIX_TIMESTAMP", ")")
 
 
 @dataclass(frozen=True)
-class Stored:
+class MaterializedQuery:
     """`database` is that of the query's names which have none. `mode` is None if the freshness decides.
 
     `zone` is the time zone that the query runs in. None leaves the table the one that it has.
@@ -197,9 +197,9 @@ def zone_text(name: str) -> str:
     return str(zone_named(name) or name)
 
 
-def stored_in(table: Table) -> Stored:
+def stored_in(table: Table) -> MaterializedQuery:
     with about(table.name):
-        if found := Stored.of(definition(table)):
+        if found := MaterializedQuery.of(definition(table)):
             return found
     raise InvalidInput(f"{table.name} is not a materialized table. Drop it first, or choose another name.")
 

@@ -8,11 +8,11 @@ import pytest
 
 from lakehouse_assets.cdc import Discover, TableSpec
 from lakehouse_assets.cdc.changes import order
-from lakehouse_assets.cdc.shaping.functions import FUNCTIONS
 from lakehouse_assets.cdc.shaping.rows import Shaping
 from lakehouse_assets.cdc.spec import Routes
 from lakehouse_assets.text.tokens import BadRow
 from storage_core import InvalidInput
+from storage_core.expr.functions import FUNCTIONS
 from storage_core.format.schema import DELETE, INSERT, UPDATE_AFTER
 from storage_core.types.parser import parse_columns
 

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 from lakehouse_assets import index
-from lakehouse_assets.sql.materialized.stored import Stored
+from lakehouse_assets.sql.materialized.stored import MaterializedQuery
 from lakehouse_assets.sql.planner import plan_query
 from lakehouse_assets.sql.session import Session
 from lakehouse_assets.sql.sources import Reads
@@ -52,7 +52,7 @@ def test_drop_materialized_table_spares_other_tables(meta, catalog):
     ],
 )
 def test_a_literal_that_reads_the_clock_forces_full_refreshes(value, volatile):
-    assert Stored(f"SELECT id FROM t WHERE seen > {value}").volatile == volatile
+    assert MaterializedQuery(f"SELECT id FROM t WHERE seen > {value}").volatile == volatile
 
 
 def test_a_table_is_renamed_unless_another_reads_it_by_name(meta, catalog):

@@ -9,7 +9,7 @@ from lakehouse_assets import index
 from lakehouse_assets.sql.materialized import incremental
 from lakehouse_assets.sql.materialized.shape import NeedsFull, outline
 from lakehouse_assets.sql.materialized.status import plan_of, staleness
-from lakehouse_assets.sql.materialized.stored import Stored
+from lakehouse_assets.sql.materialized.stored import MaterializedQuery
 from lakehouse_assets.sql.session import Session
 from lakehouse_assets.sql.sources import Reads
 from storage_core import InvalidInput, LakehouseError, Table, Unsupported
@@ -292,7 +292,7 @@ def test_other_queries_are_refreshed_in_full_and_say_why(sql, facts, query, reas
 )
 def test_obstacles_are_named(catalog, facts, query, reason):
 
-    plan, sources = plan_of(Reads(Session(catalog, list)), Stored(query))
+    plan, sources = plan_of(Reads(Session(catalog, list)), MaterializedQuery(query))
     with pytest.raises(NeedsFull, match=reason):
         outline(plan.tokens, sources)
 
@@ -300,7 +300,7 @@ def test_obstacles_are_named(catalog, facts, query, reason):
 def test_only_a_plain_column_has_an_origin(catalog):
     catalog.create_table("db.t", "date DATE, v INT")
     query = "SELECT date, t.date AS a, date b, DATE '2025-01-31', -v, v + 1 c, t.* FROM db.t"
-    plan, sources = plan_of(Reads(Session(catalog, list)), Stored(query))
+    plan, sources = plan_of(Reads(Session(catalog, list)), MaterializedQuery(query))
     found = [origin and origin[1].name for _, origin in outline(plan.tokens, sources)[0].outputs()]
     assert found == ["date", "date", "date", None, None, None, "date", "v"]
 

@@ -17,7 +17,7 @@ from lakehouse_assets.cdc.sink.toast import Lookup
 from lakehouse_assets.cdc.spec import TableSpec
 from lakehouse_assets.text.tokens import BadRow, Ints, Mask, mask
 from storage_core import Table
-from storage_core.expr.sql_text import identifier, literal
+from storage_core.expr.filters import all_of, one_of
 from storage_core.format.schema import DELETE, TableSchema
 from storage_core.merge.key_order import find_keys
 
@@ -186,7 +186,7 @@ def _sharing(table: Table, wanted: pa.Table, columns: Sequence[str]) -> pa.Table
         if (pa.types.is_integer(values.type) or pa.types.is_string(values.type)) and 0 < len(
             values
         ) <= _MOST_LISTED:
-            terms.append(f"{identifier(name)} IN ({', '.join(map(literal, values.to_pylist()))})")
-    batches = table.batches(columns=list(columns), where=" AND ".join(terms) or None)
+            terms.append(one_of(name, values.to_pylist()))
+    batches = table.batches(columns=list(columns), where=all_of(terms))
     found = [it.filter(_find(pa.table(it), wanted, wanted.column_names) >= 0) for it in batches]
     return pa.Table.from_batches(found, batches.schema)

@@ -1,4 +1,4 @@
-"""The functions of computed columns. They give what Spark's give in a session whose time zone is UTC.
+"""The functions of filters and computed columns. They give what Spark's give in the time zone UTC.
 
 A parameter annotated `int` or `str` takes a literal. Wrong types raise `InvalidInput`, even for no rows.
 """
@@ -6,6 +6,7 @@ A parameter annotated `int` or `str` takes a literal. Wrong types raise `Invalid
 import hashlib
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -13,14 +14,43 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from storage_core.datafiles.paths import Path
 from storage_core.errors import InvalidInput
+from storage_core.expr.predicate import Operand
 from storage_core.types.datatypes import FLOATS, INTEGERS, TEXTS, TIMESTAMPS, Type
 from storage_core.types.parser import parse_type
+from storage_core.types.values import contiguous
 
 _INSTANT = pa.timestamp("us", "UTC")
 _UNITS = ("year", "quarter", "month", "week", "day", "hour", "minute", "second")
 _LETTERS = {"yyyy": "year", "MM": "month", "dd": "day", "HH": "hour", "mm": "minute", "ss": "second"}
 _types = pa.types
+
+
+@dataclass(frozen=True)
+class Function:
+    """A call of one of `FUNCTIONS`. Its literal arguments are plain values, and the others operands."""
+
+    name: str
+    arguments: tuple[Operand | str | int, ...]
+
+    @property
+    def columns(self) -> frozenset[str]:
+        return frozenset().union(*(it.columns for it in self.arguments if not isinstance(it, str | int)))
+
+    @property
+    def reads(self) -> frozenset[str | Path]:
+        return frozenset().union(*(it.reads for it in self.arguments if not isinstance(it, str | int)))
+
+    def evaluate(self, rows: pa.Table) -> pa.Array:
+        given = (it if isinstance(it, str | int) else values_of(it, rows) for it in self.arguments)
+        return FUNCTIONS[self.name](*given)
+
+
+def values_of(operand: Operand, rows: pa.Table) -> pa.Array:
+    """The operand's value in each row, even if it is a constant."""
+    values = operand.evaluate(rows)
+    return pa.repeat(values, rows.num_rows) if isinstance(values, pa.Scalar) else contiguous(values)
 
 
 def _text(values: pa.Array) -> pa.Array:
@@ -62,6 +92,8 @@ def _clock(values: pa.Array) -> pa.Array:
 
 
 def _to_date(time: pa.Array) -> pa.Array:
+    if _types.is_date32(time.type):
+        return time
     clock = _clock(time)
     if _types.is_string(time.type):  # the day as it is written, whatever the zone
         clock = pc.utf8_slice_codeunits(pc.utf8_ltrim_whitespace(time), 0, 10)
