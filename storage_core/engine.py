@@ -5,6 +5,7 @@ from datetime import datetime
 
 from storage_core.datafiles.paths import Path
 from storage_core.errors import about
+from storage_core.expr.filters import Where
 from storage_core.format.schema import TableSchema
 from storage_core.history.carried import Progress
 from storage_core.history.commit import Commit, summed
@@ -74,7 +75,7 @@ def plan_scan(
     table: Table,
     *,
     columns: Sequence[str] | None = None,
-    where: str | None = None,
+    where: Where | None = None,
     snapshot: int | None = None,
     tag: str | None = None,
     timestamp: datetime | str | None = None,
@@ -99,7 +100,7 @@ def plan_write(
     table: Table,
     *,
     overwrite: bool = False,
-    where: str | None = None,
+    where: Where | None = None,
     commit_id: tuple[str, int] | None = None,
     if_snapshot: int | None = None,
     progress: Sequence[Progress] = (),

@@ -16,6 +16,7 @@ from lakehouse_assets.sql.targets import check_not_derived
 from storage_core import Commit, InvalidInput, NotFound, Snapshot, Table, Tag, Unsupported
 from storage_core.engine import definition, history_of, maintenance_of
 from storage_core.errors import Corrupt, about, suggest
+from storage_core.expr.filters import Where
 from storage_core.format import option_values
 from storage_core.format.options import Options
 from storage_core.history import tags
@@ -32,7 +33,7 @@ def compact(
     partitions: str | None = None,
     compact_strategy: str = "full",
     *,
-    where: str | None = None,
+    where: Where | None = None,
 ) -> pa.Table:
     if compact_strategy.lower() not in ("full", "minor"):
         raise InvalidInput(f"a compaction is 'full' or 'minor', not {compact_strategy!r}.")
@@ -70,7 +71,7 @@ def rescale(
     table: Table,
     bucket_num: int | None = None,
     partitions: str | None = None,
-    where: str | None = None,
+    where: Where | None = None,
 ) -> pa.Table:
     buckets = definition(table).options.bucket if bucket_num is None else bucket_num
     where = _chosen(session, table, partitions, where)
@@ -310,7 +311,7 @@ def clear_consumers(
     return rows("consumer_id STRING", [[name] for name in names])
 
 
-def _chosen(session: Session, table: Table, partitions: str | None, where: str | None) -> str | None:
+def _chosen(session: Session, table: Table, partitions: str | None, where: Where | None) -> Where | None:
     if partitions and where:
         raise InvalidInput("give `partitions` or `where`, not both.")
     with about(table.name):

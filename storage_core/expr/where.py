@@ -170,9 +170,7 @@ class _Translator:
         match node:
             case exp.Paren():
                 return self._operand(node.this)
-            case exp.Cast() if (
-                type(node) is exp.Cast and node.to.is_type("date") and not self._casts_variant(node)
-            ):
+            case exp.Cast() if node.to.is_type("date") and not self._casts_variant(node):
                 return Function("to_date", (self._operand(node.this),))
             case _ if _is_reference(node) or (isinstance(node, exp.Cast) and self._casts_variant(node)):
                 return self._reference(node)

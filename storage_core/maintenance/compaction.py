@@ -7,6 +7,7 @@ from functools import partial
 from storage_core.compact import compaction
 from storage_core.compact.reshred import plan_reshredding
 from storage_core.datafiles.variant_files import wishes
+from storage_core.expr.filters import Where
 from storage_core.history.commit import Commit, summed
 from storage_core.history.history import History
 from storage_core.history.view import View
@@ -27,7 +28,7 @@ class Backlog:
     bytes_due: int = 0
 
 
-def backlog(view: View, limit: int | None, *, full: bool, where: str | None) -> Backlog:
+def backlog(view: View, limit: int | None, *, full: bool, where: Where | None) -> Backlog:
     """What `compact_crowded` and then `compact` would rewrite."""
     buckets = _buckets(where, view)
     tasks = [
@@ -39,7 +40,7 @@ def backlog(view: View, limit: int | None, *, full: bool, where: str | None) -> 
     return Backlog(sum(len(bucket.files) for bucket in buckets), due.files_removed, due.bytes_removed)
 
 
-def compact_crowded(history: History, limit: int, where: str | None, runner: Runner) -> Commit:
+def compact_crowded(history: History, limit: int, where: Where | None, runner: Runner) -> Commit:
     """Compact completely the buckets that have `limit` sorted runs or, without a primary key, small files."""
 
     def crowded(view: View) -> list[Bucket]:
@@ -48,7 +49,7 @@ def compact_crowded(history: History, limit: int, where: str | None, runner: Run
     return compaction.compact(history, crowded, full=True, runner=runner)
 
 
-def compact(history: History, where: str | None, runner: Runner, *, full: bool, dry_run: bool) -> Commit:
+def compact(history: History, where: Where | None, runner: Runner, *, full: bool, dry_run: bool) -> Commit:
     """Merge the buckets that are due by the table's options. `full` merges all, and reshreds the rest."""
     choose = partial(_buckets, where)
     if dry_run:
@@ -70,7 +71,7 @@ def repair(history: History, runner: Runner, *, full: bool) -> None:
         rebuild_damaged(history)
 
 
-def reshred(history: History, where: str | None, runner: Runner, *, dry_run: bool) -> Commit:
+def reshred(history: History, where: Where | None, runner: Runner, *, dry_run: bool) -> Commit:
     """Rewrite the files whose variants are not shredded as the options, and recorded reads, now ask."""
     if dry_run:
         view = history.current()
@@ -87,7 +88,7 @@ def shredding_checksum(view: View) -> int:
     return zlib.crc32(repr(spelled).encode()) >> 1 | 1 if wanted else 0
 
 
-def _buckets(where: str | None, view: View) -> list[Bucket]:
+def _buckets(where: Where | None, view: View) -> list[Bucket]:
     return buckets_where(view, partition_filter(where, view.schema))
 
 

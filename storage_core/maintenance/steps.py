@@ -10,6 +10,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from storage_core import ambient
 from storage_core.errors import InvalidInput, NotFound, about
+from storage_core.expr.filters import Where
 from storage_core.format.options import Options
 from storage_core.format.partitions import describe
 from storage_core.format.snapshot import from_millis, to_millis
@@ -106,7 +107,7 @@ class Maintenance:
         return {key: value for key, value in self.policy.items() if stored.get(key) != value}
 
     @_named
-    def backlog(self, *, full: bool = False, where: str | None = None) -> compaction.Backlog:
+    def backlog(self, *, full: bool = False, where: Where | None = None) -> compaction.Backlog:
         """What `compact` would merge, from metadata alone."""
         return compaction.backlog(self.history.current(), self._compact_at(), full=full, where=where)
 
@@ -116,7 +117,7 @@ class Maintenance:
         return compaction.shredding_checksum(self.history.current())
 
     @_named
-    def compact(self, *, full: bool = False, where: str | None = None) -> Compacted:
+    def compact(self, *, full: bool = False, where: Where | None = None) -> Compacted:
         """Merge sorted runs and small files, and shred variants anew. Rows do not change."""
         self._store()
         history, name = self.history, self.history.layout.name

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 
 from storage_core import Catalog, InvalidInput, Unsupported, engine
+from storage_core.expr.filters import Not, Term, all_of, any_of, one_of
 from storage_core.expr.sql_text import identifier, literal
 from tests.support.seeds import seeds
 from tests.support.tables import contents, data, files_opened
@@ -37,6 +38,8 @@ OTHERS = [
     *("n < id", "id % 7 = 3", "id * 2 - 1 > 60", "id / 4 >= 7.5", "coalesce(n, 0) = 0", "length(s) > 1"),
     *("n IS NOT DISTINCT FROM 1", "n IS DISTINCT FROM p", "day(d) = 2", "r.x > 0", "r.x IS NULL", "1 = 1"),
     *("1 IN (n, p)", "2 NOT IN (p, n)", "n = - -1"),
+    *("substring(s, 2, 1) = 'b'", "s || 'x' = 'ax'", "CAST(t AS DATE) = d", "hour(t) = 12", "lcase(s) = 'a'"),
+    *("year(t) = 2024", "ifnull(n, p) = 1", "lower('A') = 'a'", "d = date('2024-01-02')"),
 ]
 
 
@@ -164,6 +167,7 @@ def test_any_name_and_value_stay_what_they_are(catalog, kind, value):
     table = catalog.create_table("d.t", f"{identifier(name)} {kind}")
     table.write(pa.table({name: pa.array([value, None], table.schema[0].type)}))
     assert contents(table, where=f"{identifier(name)} = {literal(value)}") == [(value,)]
+    assert contents(table, where=Term(name, "=", value)) == [(value,)]
 
 
 def test_partitions_buckets_and_statistics_skip_files(catalog, monkeypatch):
@@ -190,3 +194,39 @@ def test_statistics_never_revive_a_superseded_row(catalog):
     table.write(data(id=[1, 2], v=[1, 1]))
     table.write(data(id=[1], v=[9]))
     assert contents(table, where="v = 1") == [(2, 1)]
+
+
+def built(rng, depth):
+    """A filter as code builds it, with the same condition in SQL."""
+    if depth and rng.random() < 0.7:
+        parts, texts = zip(*(built(rng, depth - 1) for _ in range(rng.randint(1, 3))), strict=True)
+        if len(parts) == 1:
+            return Not(parts[0]), f"NOT ({texts[0]})"
+        combine, word = rng.choice([(all_of, ") AND ("), (any_of, ") OR (")])
+        return combine(parts), f"({word.join(texts)})"
+    column, operator = rng.choice(list(VALUES)), rng.choice(["=", "!=", "<", "<=", ">", ">="])
+    a, b = rng.choices(VALUES[column] + {"n": [300, Decimal("1.5")]}.get(column, []), k=2)
+    return rng.choice(
+        [
+            (Term(column, operator, a), f"{column} {operator} {literal(a)}"),
+            (one_of(column, [a, b]), f"{column} IN ({literal(a)}, {literal(b)})"),
+            (Term(column, "IS NULL"), f"{column} IS NULL"),
+            rng.choice([(Term("s", "LIKE", "a%"), "s LIKE 'a%'"), (one_of(column, []), "FALSE")]),
+            rng.choice([(any_of([]), "FALSE"), ("n < id -- a user's text", "n < id")]),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", seeds(2))
+def test_filters_that_code_builds_agree_with_duckdb(scattered, seed):
+    table, oracle = scattered
+    rng = random.Random(seed)
+    for _ in range(40):
+        where, text = built(rng, 2)
+        expected = oracle.execute(f"SELECT id FROM t WHERE {text} ORDER BY id").fetchall()
+        assert contents(table, columns=["id"], where=where) == expected, text
+
+
+def test_a_filter_that_code_builds_is_never_parsed(scattered, monkeypatch):
+    monkeypatch.delattr("storage_core.expr.where.parse_where")
+    assert scattered[0].count(where=one_of("id", range(10**4))) == scattered[0].count()
