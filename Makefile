@@ -43,7 +43,7 @@ test-lowest test-newest: test-%: java $(BIN)/uv
 
 bench: java $(INSTALLED) tools .tools/spark-peers/fetched .tools/older-spark/fetched
 	$(BIN)/uv pip install --python $(BIN)/python --quiet --constraints requirements.lock --group bench
-	$(RUN) python -m tests.benchmarks $(BENCH_ARGS)
+	$(RUN) python -m benchmarks $(BENCH_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -120,7 +120,7 @@ $(INSTALLED): pyproject.toml requirements.lock | $(BIN)/uv
 	mvn --batch-mode --quiet --file $< dependency:copy-dependencies -DincludeScope=runtime -DoutputDirectory="$(CURDIR)/.tools/kafka"
 	@touch $@
 
-.tools/spark-peers/fetched: tests/benchmarks/peers.pom.xml
+.tools/spark-peers/fetched: benchmarks/peers.pom.xml
 	rm -rf .tools/spark-peers
 	mvn --batch-mode --quiet --file $< dependency:copy-dependencies -DincludeScope=runtime -DoutputDirectory="$(CURDIR)/.tools/spark-peers" \
 		-DincludeGroupIds=org.apache.iceberg,io.delta,io.unitycatalog

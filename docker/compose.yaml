@@ -1,4 +1,4 @@
-# Dagster, a Spark cluster, MinIO and a source database on one host. See docs/docker.md.
+# Dagster, a Spark cluster, MinIO and a source database on one host. See docs/guides/docker.md.
 # Each port number is used once, and is listed under `expose`: the tests move it to a free one.
 name: lakehouse
 

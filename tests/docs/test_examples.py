@@ -9,7 +9,7 @@ import pytest
 
 from lakehouse_assets import cdc
 from tests.support.mysql import PASSWORD, Shop
-from tests.support.pages import blocks, replaced, run
+from tests.support.pages import MANUAL, blocks, replaced, run
 
 
 @pytest.fixture(autouse=True)
@@ -19,18 +19,19 @@ def _in_a_new_folder(tmp_path, monkeypatch):
 
 
 def python(page):
-    return blocks(f"docs/{page}.md", "python")
+    (path,) = (it for it in MANUAL if it.stem == page)
+    return blocks(path, "python")
 
 
 @pytest.mark.parametrize(
     "page",
     [
         "README.md",
-        "docs/tables.md",
-        "docs/history.md",
-        "docs/upkeep.md",
-        "docs/plugins.md",
-        "docs/semi-structured.md",
+        "docs/guides/tables.md",
+        "docs/guides/history.md",
+        "docs/guides/upkeep.md",
+        "docs/guides/plugins.md",
+        "docs/guides/semi-structured.md",
     ],
 )
 def test_examples_give_what_they_show(page):
@@ -77,7 +78,7 @@ def test_postgresql_s_grants_suffice_for_a_user_who_only_reads(catalog, pg):
     pg("CREATE TABLE orders (id int PRIMARY KEY); CREATE TABLE customers (id int PRIMARY KEY)")
     pg("INSERT INTO orders VALUES (1); REVOKE USAGE ON SCHEMA public FROM PUBLIC")
     pg.admin(f"REVOKE {pg.owner} FROM {pg.user}")
-    _, reading, _ = blocks("docs/postgresql.md", "sql")
+    _, reading, _ = blocks("docs/guides/postgresql.md", "sql")
     pg(replaced(reading, {"TO lake;": f"TO {pg.user};"}))
     pg.sync(options={"publication": "lakehouse"})
     pg("INSERT INTO orders VALUES (2)")
@@ -90,7 +91,7 @@ def test_mysql_s_grants_suffice(catalog, mysql):
     shop = Shop(mysql)
     user = f"{shop.name}_reader"
     names = {"lakehouse": user, "'...'": f"'{PASSWORD}'", "shop.*": f"{shop.name}.*"}
-    mysql.root(replaced(*blocks("docs/mysql.md", "sql"), names))
+    mysql.root(replaced(*blocks("docs/guides/mysql.md", "sql"), names))
     shop("CREATE TABLE orders (id INT PRIMARY KEY)")
     for key in (1, 2):
         shop(f"INSERT INTO orders VALUES ({key})")

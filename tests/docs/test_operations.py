@@ -23,7 +23,7 @@ class Shell:
     def __init__(self, capsys):
         self.capsys, self.status, self.settings = capsys, 0, []
 
-    def section(self, heading, page="docs/runbook.md"):
+    def section(self, heading, page="docs/guides/runbook.md"):
         """A function for each block under a heading."""
         text = re.split(r"^#+ ", (pages.ROOT / page).read_text(), flags=re.MULTILINE)
         (own,) = [part for part in text if part.startswith(f"{heading}\n")]
@@ -199,7 +199,7 @@ def test_a_restore_behind_postgresqls_slot(shell, shop):
 
 
 def test_import_and_export(shell, catalog):
-    shell.follow("Importing and exporting files", "docs/import-export.md")
+    shell.follow("Importing and exporting files", "docs/guides/import-export.md")
     assert catalog.table("shop.orders").read()["zip"].to_pylist() == ["08001", ""]
 
 
@@ -229,14 +229,14 @@ def test_the_airflow_dag(spark, shell, catalog, capsys, monkeypatch, tmp_path):
                 sys.modules, "airflow.sdk.exceptions", SimpleNamespace(AirflowFailException=GiveUp)
             )
             stand_in = SimpleNamespace(run=in_process, PIPE=subprocess.PIPE)
-            (code,) = pages.blocks("docs/schedulers.md", "python")
+            (code,) = pages.blocks("docs/guides/schedulers.md", "python")
             pages.run(pages.replaced(code, {"import subprocess\n": ""}), subprocess=stand_in)
         return [{record["table"]: record["status"] for record in records} for records in results]
 
     monkeypatch.setenv("LAKEHOUSE_SOURCE", "landing")
     (orders := tmp_path / "landing/orders").mkdir(parents=True)
     (orders / "1.csv").write_text("order_id,country,amount\n1,NO,30\n")
-    for line in pages.blocks("docs/schedulers.md", "sh")[0].splitlines():
+    for line in pages.blocks("docs/guides/schedulers.md", "sh")[0].splitlines():
         assert (shell.run(line) and shell.status) == 0, line
     (orders / "2.csv").write_text("order_id,country,amount\n2,NO,12\n")
 

@@ -4,7 +4,7 @@ import pytest
 
 from storage_core.format.options import Options
 from tests.support import options_page
-from tests.support.pages import PAGES, ROOT
+from tests.support.pages import MANUAL, PAGES, ROOT
 
 
 def test_the_options_page_is_what_the_declarations_give():
@@ -25,7 +25,7 @@ def test_every_declared_option_is_read_somewhere():
     assert {name for name in names if not re.search(rf"\.{name}\b", source)} <= for_other_engines
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
@@ -35,6 +35,7 @@ def test_links_lead_somewhere(page):
             assert anchor in {re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings}, anchor
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    paths = [page.relative_to(index.parent) for page in MANUAL if page != index]
+    assert [path for path in paths if f"({path})" not in index.read_text()] == []

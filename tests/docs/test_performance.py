@@ -5,9 +5,9 @@ from itertools import count
 
 import pytest
 
-from tests.benchmarks.__main__ import main
-from tests.benchmarks.harness import page, results
-from tests.benchmarks.harness.bench import Bench
+from benchmarks.__main__ import main
+from benchmarks.harness import page, results
+from benchmarks.harness.bench import Bench
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def bench(tmp_path):
 
 def test_the_page_and_its_chart_are_what_the_stored_figures_give():
     for path, text in page.files().items():
-        assert path.read_text() == text, "run `python -m tests.benchmarks --page`"
+        assert path.read_text() == text, "run `python -m benchmarks --page`"
 
 
 @pytest.mark.parametrize(

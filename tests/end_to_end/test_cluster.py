@@ -105,10 +105,10 @@ class Assassin:
 
 
 def hadoop_aws(stack):
-    """The settings that docs/cluster.md gives."""
+    """The settings that docs/guides/cluster.md gives."""
     if not (TOOLS / "hadoop-aws/fetched").exists():
         missing("hadoop-aws", "install Maven, then run `make tools`")
-    page = (Path(__file__).parents[2] / "docs/cluster.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/cluster.md").read_text()
     (block,) = re.findall(r"^```properties\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     block = block.replace("/opt/hadoop-aws", str(TOOLS / "hadoop-aws"))
     block = block.replace("http://minio:9000", stack.proxies["hadoop"].storage_options["endpoint_url"])

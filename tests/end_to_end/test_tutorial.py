@@ -1,4 +1,4 @@
-"""Follows docs/tutorial.md: its commands, its edits and its clicks, in the page's order."""
+"""Follows docs/start/tutorial.md: its commands, its edits and its clicks, in the page's order."""
 
 import os
 import re
@@ -59,7 +59,7 @@ class Reader:
 def test_the_tutorial_gives_what_it_shows(tmp_path, pg):
     with ExitStack() as stack:
         reader = Reader(tmp_path, stack, pg.url())
-        for step in STEP.finditer((ROOT / "docs/tutorial.md").read_text()):
+        for step in STEP.finditer((ROOT / "docs/start/tutorial.md").read_text()):
             if step["sensor"]:
                 (reader.dagster.start if step["to"] == "on" else reader.dagster.stop)(step["sensor"])
             elif step["reload"]:

@@ -209,7 +209,7 @@ def test_pypaimon_opens_a_warehouse_in_each_of_the_manual_s_ways(pypaimon, serve
         "http://minio:9000": minio.endpoint,
     }
     secrets = {"<key>": access["key"], "<secret>": access["secret"], "<token>": TOKEN}
-    (example,) = pages.blocks("docs/other-engines.md", "python")
+    (example,) = pages.blocks("docs/guides/other-engines.md", "python")
     pypaimon(pages.replaced(example, places | secrets | {"https://catalog:8181": serve(bucket, access).url}))
     script = """
         write(CatalogFactory.create(s3 | rest).get_table("shop.orders"), [{"id": 2}])

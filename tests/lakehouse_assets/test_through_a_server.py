@@ -47,7 +47,7 @@ def test_the_command_serves_the_manual_s_example_until_it_is_stopped(tmp_path, m
             url = (greeting := process.stdout.readline()).split()[-1]
             assert url.startswith("http://127.0.0.1:")
             monkeypatch.setenv("LAKEHOUSE_TOKEN", TOKEN)
-            example = pages.blocks("docs/rest-catalog.md", "python")[0]
+            example = pages.blocks("docs/guides/rest-catalog.md", "python")[0]
             pages.run(pages.replaced(example, {"http://127.0.0.1:8181": url}))
             assert send(url, "GET", f"/v1/config?token={TOKEN}").status == 401
             process.send_signal(signal.SIGTERM)

@@ -1,11 +1,11 @@
-"""Makes docs/options.md from the declarations. Run it with `python -m` after changing one."""
+"""Makes docs/reference/options.md from the declarations. Run it with `python -m` after changing one."""
 
 from pathlib import Path
 
 from storage_core.format import option_values
 from storage_core.format.options import Option, Options
 
-PAGE = Path(__file__).parents[2] / "docs/options.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/options.md"
 
 _HEAD = """# Table options
 
@@ -16,7 +16,7 @@ The names and defaults are Paimon's. Sizes are powers of 1024.
   the table, such as `merge-engine` without a primary key.
 - Other keys that begin with `lakehouse.` are notes: they are stored and change nothing.
 - On a table from another engine, other options are kept and ignored, unless they change what the files mean.
-  [Compatibility](compatibility.md) lists those.
+  [Compatibility](../compatibility.md) lists those.
 - An option marked *fixed* cannot change once the table has been written. `bucket` can change only from one
   positive count to another. `changelog-producer` cannot change to or from `lookup`, unless the table
   looks keys up anyway.

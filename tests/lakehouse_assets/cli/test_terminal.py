@@ -49,7 +49,7 @@ def test_help_has_examples_that_parse(cli, name):
         words = shlex.split(re.search(r"lakehouse ([^|]*)", line)[1])
         assert words[0] == name
         COMMANDS[name].make_context(name, words[1:])
-    assert f"`{name}" in (ROOT / "docs/cli.md").read_text()
+    assert f"`{name}" in (ROOT / "docs/reference/cli.md").read_text()
 
 
 @pytest.mark.parametrize(

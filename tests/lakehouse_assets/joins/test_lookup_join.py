@@ -246,7 +246,7 @@ def test_what_is_refused(spark, catalog):
 
 
 def test_the_examples_run_and_give_what_they_show(spark, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[3] / "docs/lookups.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/guides/lookups.md").read_text()
     code = "".join(re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
     monkeypatch.chdir(tmp_path)
     exec(re.sub(r"^(.+?)  # -> (.+)$", r"assert (\1) == \2", code, flags=re.MULTILINE), {"spark": spark})  # noqa: S102

@@ -229,7 +229,7 @@ def test_the_scaffold_loads_and_dg_can_find_the_component(load):
 
 
 def test_the_documented_example_loads(load):
-    page = (Path(lh.__file__).parents[1] / "docs/dagster-yaml.md").read_text()
+    page = (Path(lh.__file__).parents[1] / "docs/guides/dagster-yaml.md").read_text()
     example = page.partition("```yaml\n")[2].partition("```")[0]
 
     def write(folder):

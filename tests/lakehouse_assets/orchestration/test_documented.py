@@ -8,7 +8,7 @@ import polars as pl
 
 import lakehouse_assets as lh
 
-DOCS = Path(lh.__file__).parents[1] / "docs"
+DOCS = Path(lh.__file__).parents[1] / "docs/guides"
 
 
 def examples(page):

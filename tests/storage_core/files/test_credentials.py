@@ -36,8 +36,8 @@ def bucket(minio, proxy, monkeypatch):
 
 @pytest.fixture
 def issue(minio, bucket):
-    """Makes credentials with the policy of docs/storage.md, for the prefix "warehouse"."""
-    page = (Path(__file__).parents[3] / "docs" / "storage.md").read_text()
+    """Makes credentials with the policy of docs/concepts/storage.md, for the prefix "warehouse"."""
+    page = (Path(__file__).parents[3] / "docs/concepts/storage.md").read_text()
     policy = re.search(r"```json\n(.*?)```", page, re.DOTALL)[1].replace(
         "my-bucket", bucket.removeprefix("s3://")
     )

@@ -1,4 +1,4 @@
-"""What docs/merge-engines.md promises of whole tables."""
+"""What docs/concepts/merge-engines.md promises of whole tables."""
 
 import re
 from pathlib import Path
@@ -26,7 +26,7 @@ def values(table):
 
 
 def test_the_examples_run(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[3] / "docs/merge-engines.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/concepts/merge-engines.md").read_text()
     examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert examples
     monkeypatch.chdir(tmp_path)
