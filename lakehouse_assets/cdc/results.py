@@ -1,13 +1,12 @@
 """What a sync and a poll report."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any, Literal
+from typing import Literal
 
 import pyarrow as pa
 
 from storage_core import Commit, LakehouseError
-from storage_core.engine import summed
 from storage_core.format.snapshot import from_millis
 
 DIFFERENCE = "_difference"
@@ -32,38 +31,6 @@ class TableResult:
     source_time: datetime | None = None  # of the latest change that the table has ever applied
     lag: timedelta | None = None  # from that change to its commit, if this sync made it
     engine: Literal["spark", "threads"] | None = None  # None if nothing was read
-
-
-class Reporting:
-    """A table during a sync, which gathers its result."""
-
-    result: TableResult
-
-    def note(self, **changes: Any) -> None:
-        """Update the result."""
-        self.result = replace(self.result, **changes)
-
-    def add_commit(self, commit: Commit) -> None:
-        """Add a commit to those of the result."""
-        self.note(commit=summed(self.result.commit, commit) if self.result.commit else commit)
-
-    def warn(self, *warnings: str) -> None:
-        """Tell of something that is no reason to stop."""
-        if warnings:
-            self.note(warnings=tuple(dict.fromkeys((*self.result.warnings, *warnings))))
-
-    def changed(self, *changes: str) -> None:
-        """Tell of changes to the table's definition."""
-        self.note(schema_changes=(*self.result.schema_changes, *changes))
-
-    def rejected(self, count: int) -> None:
-        """Count messages that were set aside."""
-        self.note(rejected=self.result.rejected + count)
-
-    def stop(self, error: LakehouseError) -> None:
-        """Stop the table, with an error that names it."""
-        name = self.result.table
-        self.note(error=error if str(error).startswith(f"{name}:") else type(error)(f"{name}: {error}"))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
-"""What the front door hands to an engine: a call's arguments, checked."""
+"""The checked arguments of one sync, which its runner and the sink share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +8,7 @@ from lakehouse_assets.cdc.plugins import Source
 from lakehouse_assets.cdc.spec import Routes, TableSpec
 from lakehouse_assets.clients.address import DATABASES, Address
 from storage_core import Catalog
+from storage_core.errors import InvalidInput, suggest
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -35,3 +36,13 @@ class Job:
     def is_database(self) -> bool:
         """Whether the source is a database, and not messages."""
         return self.source.kind in DATABASES
+
+    def stored_tables(self) -> list[str]:
+        """The tables that `database` holds now, whoever has written them."""
+        return [name.partition(".")[2] for name in self.catalog.tables(self.database)]
+
+    def check_reload(self, known: Collection[str]) -> None:
+        """Refuse to reload a table that is not among those which this sync can write."""
+        for name in self.reload:
+            if name not in known:
+                raise InvalidInput(f"There is no table {name!r} to reload. {suggest(name, known)}")

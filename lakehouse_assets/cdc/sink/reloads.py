@@ -5,6 +5,8 @@ from contextlib import suppress
 from storage_core import Commit, Table, ambient
 from storage_core.errors import LakehouseError
 
+BEFORE_RESTORE = "before-source-restore"
+
 _BRANCH = "lakehouse-reload-"
 
 
@@ -24,7 +26,7 @@ def publish(main: Table, branch: str, *, force: bool = True) -> Commit:
     return commit
 
 
-def keep_rows(main: Table, label: str = "before-source-restore") -> str | None:
+def keep_rows(main: Table, label: str = BEFORE_RESTORE) -> str | None:
     """Tag the rows that a reload is about to replace, if there are any, and give the tag's name."""
     if (snapshot := main.latest_snapshot()) is None:
         return None

@@ -1,6 +1,6 @@
 """Creating a table for a source's columns, and keeping it in step with them and with its declaration."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from lakehouse_assets.cdc.spec import TableSpec, check_key, declared_fields, excludes
@@ -145,6 +145,19 @@ def _evolve(table: Table, schema: TableSchema, fields: Iterable[Field]) -> list[
     if wanted:
         changes += table.evolve(arrow_schema(wanted))
     return changes
+
+
+def replace_columns(table: Table, types: Mapping[str, Type]) -> None:
+    """Put empty columns of these types in the places of the stored ones."""
+    if types:
+        order = table.schema.names
+        if any("." in name for name in types):  # to `add`, a dot means a nested field
+            table.alter(drop=list(types))
+            table.evolve(arrow_schema([Field(-1, name, bare(kind)) for name, kind in types.items()]))
+            table.alter(order=order)
+        else:
+            add = {name: str(bare(kind)) for name, kind in types.items()}
+            table.alter(drop=list(types), add=add, order=order)
 
 
 def is_key(schema: TableSchema, name: str) -> bool:

@@ -8,8 +8,9 @@ from decimal import Decimal
 import pytest
 
 from lakehouse_assets.cdc import Discover, TableSpec
+from lakehouse_assets.cdc.sink import target
 from lakehouse_assets.cdc.sink.messages import batch
-from lakehouse_assets.cdc.sink.messages.target import Target
+from lakehouse_assets.cdc.sink.messages.target import MessageTarget
 from storage_core import variant
 from storage_core.engine import definition
 from tests.support.changes import EPOCH_MS, UNSENT, canal, delete, insert, maxwell, message, mongo, update
@@ -108,13 +109,13 @@ def test_a_rename_by_another_sync_misplaces_no_value(feed, monkeypatch, step):
     def overtaken(*arguments, **options):
         monkeypatch.undo()
         feed.add(canal("ALTER", sql="ALTER TABLE t CHANGE a b INT"))
-        monkeypatch.setattr(batch, "commit_write", rival_crashes)
+        monkeypatch.setattr(target, "commit_write", rival_crashes)
         with pytest.raises(KeyboardInterrupt):
             feed.attempt()
         monkeypatch.undo()
         return getattr(owner, step)(*arguments, **options)
 
-    owner = Target if step == "prepare" else batch
+    owner = {"prepare": MessageTarget, "plan_write": batch, "commit_write": target}[step]
     feed.sync(canal("INSERT", {"id": 1, "a": 1}))
     monkeypatch.setattr(owner, step, overtaken)
     feed.sync(canal("INSERT", {"id": 2, "a": 2}))

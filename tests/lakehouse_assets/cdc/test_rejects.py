@@ -5,8 +5,7 @@ import random
 import pytest
 
 from lakehouse_assets.cdc import TableSpec
-from lakehouse_assets.cdc.sink import rejects
-from lakehouse_assets.cdc.sink.messages import batch
+from lakehouse_assets.cdc.sink import rejects, target
 from lakehouse_assets.cdc.sink.rejects import Reject, record
 from storage_core.errors import InvalidInput, Unavailable
 from tests.support.changes import canal, insert, message, update
@@ -62,7 +61,7 @@ def test_a_crash_before_the_commit_doubles_no_reject(feed, monkeypatch):
         raise KeyboardInterrupt
 
     feed.add(insert(1, v=1), "{oops", insert(2, v="two"))
-    monkeypatch.setattr(batch, "commit_write", crash)
+    monkeypatch.setattr(target, "commit_write", crash)
     with pytest.raises(KeyboardInterrupt):
         feed.attempt(rejects="rejects")
     monkeypatch.undo()

@@ -9,7 +9,7 @@ import pytest
 
 from lakehouse_assets.cdc import Discover, TableSpec, follow
 from lakehouse_assets.cdc.runners.messages import runner
-from lakehouse_assets.cdc.sink.messages import batch
+from lakehouse_assets.cdc.sink import target
 from tests.support.changes import SKIP, Number, canal, decimal, insert, logical, maxwell, message
 
 DATE, MICROS = (logical("int64", f"io.debezium.time.{it}") for it in ("Date", "MicroTimestamp"))
@@ -213,7 +213,7 @@ def test_readers_keep_the_rows_during_a_reload_and_after_its_crash(feed, monkeyp
         raise KeyboardInterrupt
 
     feed.sync(insert(1, v=1))
-    monkeypatch.setattr(batch, "commit_write", crash)
+    monkeypatch.setattr(target, "commit_write", crash)
     with pytest.raises(KeyboardInterrupt):
         feed.attempt(reload="t")
     assert (feed.values(), feed.table().branches()) == ({1: 1}, [])

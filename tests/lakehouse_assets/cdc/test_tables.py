@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from lakehouse_assets.cdc import Discover, TableSpec, sync
-from lakehouse_assets.cdc.sink.messages import batch
+from lakehouse_assets.cdc.sink import target
 from lakehouse_assets.cdc.sources.files import lines
 from storage_core import Progress
 from storage_core.errors import InvalidInput
@@ -228,15 +228,15 @@ def test_a_rollback_takes_the_offset_back_too(feed):
 
 def test_a_sync_that_loses_a_race_goes_on_from_the_winners_offset(feed, monkeypatch):
     feed.sync(insert(1, v=0))
-    commit_write = batch.commit_write
+    commit_write = target.commit_write
 
     def overtaken(*arguments, **options):
-        monkeypatch.setattr(batch, "commit_write", commit_write)
+        monkeypatch.setattr(target, "commit_write", commit_write)
         feed.sync(update(1, v=2))
         feed.add(insert(2, v=3))
         return commit_write(*arguments, **options)
 
-    monkeypatch.setattr(batch, "commit_write", overtaken)
+    monkeypatch.setattr(target, "commit_write", overtaken)
     assert feed.sync(update(1, v=1))["t"].rows == 1
     assert feed.values() == {1: 2, 2: 3}
 

@@ -7,6 +7,7 @@ from collections.abc import Generator
 from contextlib import closing
 
 from lakehouse_assets.cdc.results import TableResult
+from lakehouse_assets.cdc.runners.backoff import Backoff
 from lakehouse_assets.cdc.runners.databases.log_reader import LogReader
 from lakehouse_assets.cdc.runners.databases.runner import Sync, Work
 from lakehouse_assets.cdc.runners.databases.session import Session, session_of
@@ -40,7 +41,7 @@ class _Follower(Sync):
         self._loading: _Background | None = None
         self._waiting: Work = {}
         self._seen: tuple[Position, dict[Origin, SourceTable | None]] | None = None
-        self._retries: dict[Mirror, tuple[float, float]] = {}  # when a stopped table is tried, and the pause
+        self._retries = Backoff[Mirror](*RETRY_SECONDS)
         self._told: dict[Mirror, str] = {}
         self._survey_at, self._release_at = 0.0, time.monotonic() + min(RELEASE_SECONDS, 5)
 
@@ -86,8 +87,9 @@ class _Follower(Sync):
             if finished:
                 self._loading = None
                 loading.raise_error()
-        for mirror in self._at_hand():
-            self._schedule_retry(mirror, now)
+        self._retries.forget(it for it in self._at_hand() if it.result.commit and not it.result.error)
+        for mirror in self._retries.due((it for it in self._at_hand() if it.result.error), now):
+            mirror.stale = True
         if returned or now >= self._survey_at or any(mirror.stale for mirror in self._at_hand()):
             self.session.survey()
             self._survey_at = now + max(SURVEY_SECONDS, 20 * (time.monotonic() - now))
@@ -102,16 +104,6 @@ class _Follower(Sync):
             self._loading, self._waiting = _Background(self.session, self._waiting), {}
         if self._stream is None:
             self._choose_stream()
-
-    def _schedule_retry(self, mirror: Mirror, now: float) -> None:
-        if not mirror.result.error:
-            if mirror.result.commit:
-                self._retries.pop(mirror, None)
-            return
-        due, pause = self._retries.setdefault(mirror, (now + RETRY_SECONDS[0], RETRY_SECONDS[0]))
-        if now >= due:
-            pause = min(2 * pause, RETRY_SECONDS[1])
-            self._retries[mirror], mirror.stale = (now + pause, pause), True
 
     def _choose_stream(self) -> None:
         """Start the log again if tables have joined, or have been opened anew."""

@@ -9,7 +9,6 @@ from contextlib import closing
 from lakehouse_assets.cdc.results import TableResult
 from lakehouse_assets.cdc.runners.databases.log_reader import BATCH_BYTES, LogReader
 from lakehouse_assets.cdc.runners.databases.session import Session, reopen, session_of
-from lakehouse_assets.cdc.sink import reloads
 from lakehouse_assets.cdc.sink.databases.compactor import Compactor
 from lakehouse_assets.cdc.sink.databases.loader import Loader
 from lakehouse_assets.cdc.sink.databases.mirror import Mirror, MustReload
@@ -17,7 +16,7 @@ from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.sources.database import Diverged, Position, PositionLost, SourceTable
 from lakehouse_assets.cdc.spec import Origin
 from storage_core import ambient
-from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, Unavailable, suggest
+from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, Unavailable
 
 log = logging.getLogger("lakehouse_assets")
 
@@ -46,14 +45,11 @@ class Sync:
             raise InvalidInput("\n".join([f"{job.source} is not ready for change capture:", *fatal]))
         session.survey()
         self._check_history(session.mirrors.values())
-        for name in job.reload:
-            if name not in session.mirrors:
-                raise InvalidInput(f"There is no table {name!r} to reload. {suggest(name, session.mirrors)}")
+        job.check_reload(session.mirrors)
         for name in job.reload:
             if (mirror := session.mirrors[name]).main is not None:
-                elsewhere = mirror.begun and not session.is_ours(mirror)  # as after a dump into a new server
-                if elsewhere and (tag := reloads.keep_rows(mirror.main)):
-                    mirror.warn(f"The rows from the earlier source are in the tag {tag!r}.")
+                if mirror.begun and not session.is_ours(mirror):  # as after a dump into a new server
+                    mirror.keep_rows("the earlier source")
                 mirror.mark("that was asked for", asked=True, blank=session.blank())
 
     def sort_out(self, mirrors: Sequence[Mirror]) -> Work:

@@ -276,8 +276,7 @@ class Session:
         return True
 
     def _open_all(self, *, but: Collection[str]) -> list[Mirror]:
-        names = (name.partition(".")[2] for name in self.job.catalog.tables(self.job.database))
-        mirrors = [Mirror(self.job, name) for name in names if name not in but]
+        mirrors = [Mirror(self.job, name) for name in self.job.stored_tables() if name not in but]
         reopen(mirrors)
         return mirrors
 

@@ -7,7 +7,7 @@ from functools import partial
 import msgspec
 
 from lakehouse_assets.cdc.sink.job import Job
-from lakehouse_assets.cdc.sink.messages.target import Target
+from lakehouse_assets.cdc.sink.messages.target import MessageTarget
 from lakehouse_assets.cdc.sources.files import changed
 from lakehouse_assets.cdc.sources.files.source import Files
 from lakehouse_assets.cdc.sources.ledger import Entry, Ledger, Mark
@@ -21,7 +21,7 @@ class Cohort:
     """Tables that stand at the same place, and so read together. One cohort also looks out for new tables."""
 
     ledger: Ledger
-    members: list[Target]
+    members: list[MessageTarget]
     scouting: bool = False
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from lakehouse_assets.cdc.results import News, moment
 from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.sink.messages.offsets import OffsetReader
-from lakehouse_assets.cdc.sink.messages.target import Target, starting_ledgers
+from lakehouse_assets.cdc.sink.messages.target import MessageTarget, starting_ledgers
 from lakehouse_assets.cdc.sources.ledger import Ledger
 from lakehouse_assets.cdc.sources.messages import Input
 from lakehouse_assets.cdc.sources.partitions import Stream
@@ -20,7 +20,7 @@ from storage_core.tasks import on_threads
 def poll(job: Job) -> News:
     """Which tables are behind. It reads no message, writes nothing and needs no JVM."""
     with closing(open_input(job)) as source:
-        targets = [Target(job.catalog, job.database, name, spec) for name, spec in job.specs.items()]
+        targets = [MessageTarget(job, name) for name in job.specs]
         offsets = OffsetReader(source.kind)
         on_threads([partial(target.load, offsets) for target in targets])
         if job.routes.discover:
@@ -31,7 +31,7 @@ def poll(job: Job) -> News:
     readable = [target for target in targets if target.name not in errors]
     ledgers = starting_ledgers(readable, (target.offset.ledger for target in readable), job.routes)
     if job.routes.discover:  # what no table has read may hold new ones
-        targets.append(scout := Target(job.catalog, job.database, UNDECLARED, job.routes.default))
+        targets.append(scout := MessageTarget(job, UNDECLARED))
         readable.append(scout)
         ledgers.append(max(ledgers, key=lambda ledger: ledger.bytes_read, default=Ledger()))
     unread = {ledger: source.unread(ledger, listing) for ledger in set(ledgers)}
@@ -52,16 +52,18 @@ def poll(job: Job) -> News:
     )
 
 
-def _undeclared(job: Job, declared: list[Target], offsets: OffsetReader, source: Input) -> list[Target]:
+def _undeclared(
+    job: Job, declared: list[MessageTarget], offsets: OffsetReader, source: Input
+) -> list[MessageTarget]:
     """The other tables whose messages some table has met."""
     known = {target.name: target for target in declared}
 
     def load(names: Iterable[str]) -> None:
-        new = [Target(job.catalog, job.database, it, job.routes.default) for it in names if it not in known]
+        new = [MessageTarget(job, it) for it in names if it not in known]
         on_threads([partial(target.load, offsets) for target in new])
         known.update((target.name, target) for target in new)
 
-    load(name.partition(".")[2] for name in job.catalog.tables(job.database))
+    load(job.stored_tables())
     ledgers = {target.offset.ledger for target in known.values()}
     origins = (ledger.origins for ledger in ledgers if any(map(source.covers, ledger.files)))
     load(met := job.routes.names(set().union(*origins)))

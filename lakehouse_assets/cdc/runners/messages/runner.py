@@ -8,13 +8,14 @@ from functools import partial
 
 from lakehouse_assets import engines
 from lakehouse_assets.cdc.results import TableResult
+from lakehouse_assets.cdc.runners.backoff import Backoff
 from lakehouse_assets.cdc.runners.messages.cohorts import Cohort, settled
 from lakehouse_assets.cdc.sink import rejects
 from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.sink.messages.batch import Batch
 from lakehouse_assets.cdc.sink.messages.offsets import OffsetReader
 from lakehouse_assets.cdc.sink.messages.read_task import Newcomers, Wanted
-from lakehouse_assets.cdc.sink.messages.target import Target, declared_layout, starting_ledgers
+from lakehouse_assets.cdc.sink.messages.target import MessageTarget, declared_layout, starting_ledgers
 from lakehouse_assets.cdc.sources.files.source import Files
 from lakehouse_assets.cdc.sources.ledger import Ledger
 from lakehouse_assets.cdc.sources.messages import Input, Listing
@@ -22,7 +23,7 @@ from lakehouse_assets.cdc.sources.registry import open_input
 from lakehouse_assets.cdc.spec import UNDECLARED
 from lakehouse_assets.scratch import Scratch
 from storage_core.catalog.catalog import store_of
-from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, NotFound, Unavailable, suggest
+from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, NotFound, Unavailable
 from storage_core.tasks import Runner, on_threads
 
 BATCH_BYTES = 256 * 2**20
@@ -50,7 +51,7 @@ def follow(job: Job, interval: float) -> Iterator[dict[str, TableResult]]:
     """
     with closing(open_input(job)) as source:
         run = _Run(job, source)
-        started, pauses = time.monotonic(), _Pauses()
+        started, pauses = time.monotonic(), Backoff[str](0, LONGEST_PAUSE_SECONDS)
         results = run.round(run.begin())
         while True:
             try:
@@ -61,24 +62,11 @@ def follow(job: Job, interval: float) -> Iterator[dict[str, TableResult]]:
             time.sleep(max(started + interval - time.monotonic(), 0))
             started = time.monotonic()
             stopped = [name for name, target in run.taken.items() if target.result.error]
-            due = pauses.due([*stopped, *[UNDECLARED] * bool(run.unclaimed_error)], started)
+            failing = {*stopped, *[UNDECLARED] * bool(run.unclaimed_error)}
+            pauses.forget({*run.taken, UNDECLARED} - failing)
+            due = pauses.due(failing, started)
             retried = [run.taken[name] for name in stopped if name in due]
             results = run.again(retried, scouting=UNDECLARED in due or not run.unclaimed_error)
-
-
-@dataclass
-class _Pauses:
-    """For each table that fails, its own pause and when that ends."""
-
-    known: dict[str, tuple[float, float]] = field(default_factory=dict)
-
-    def due(self, failing: list[str], now: float) -> set[str]:
-        self.known = {name: self.known.get(name, (0.0, now)) for name in failing}
-        found = {name for name, (_, end) in self.known.items() if now >= end}
-        for name in found:
-            pause = min(max(self.known[name][0] * 2, 1.0), LONGEST_PAUSE_SECONDS)
-            self.known[name] = pause, now + pause
-        return found
 
 
 @dataclass
@@ -87,8 +75,8 @@ class _Run:
     source: Input
 
     listing: Listing = field(default_factory=dict)
-    known: dict[str, Target] = field(default_factory=dict)  # every table looked at
-    taken: dict[str, Target] = field(default_factory=dict)  # those to bring up to date
+    known: dict[str, MessageTarget] = field(default_factory=dict)  # every table looked at
+    taken: dict[str, MessageTarget] = field(default_factory=dict)  # those to bring up to date
     ledgers: list[Ledger] = field(default_factory=list)  # every place that some table has reached
     scouted: Ledger | None = None  # how far this run has looked for new tables
     runner: Runner = on_threads
@@ -99,18 +87,15 @@ class _Run:
     def __post_init__(self) -> None:
         self.routes, self.offsets = self.job.routes, OffsetReader(self.source.kind)
 
-    def begin(self) -> list[Target]:
+    def begin(self) -> list[MessageTarget]:
         """The tables to start with, and where they stand."""
         job = self.job
         if not isinstance(self.source, Files) or job.reload:
             self.source.listing()
         if job.rejects and job.catalog.has_table(job.rejects):
             rejects.open_table(job.catalog, job.rejects)
-        stored = [name.partition(".")[2] for name in job.catalog.tables(job.database)] * self.routes.discover
-        if wrong := next((name for name in job.reload if name not in (*job.selected, *stored)), None):
-            raise InvalidInput(
-                f"There is no table {wrong!r} to reload. {suggest(wrong, (*job.selected, *stored))}"
-            )
+        stored = job.stored_tables() if self.routes.discover else []
+        job.check_reload((*job.selected, *stored))
         for name in job.reload:
             self._check_fed(self._take(name))
         for name in job.reload:
@@ -124,7 +109,7 @@ class _Run:
         self._load(self._newly_met())
         return list(self.taken.values())
 
-    def round(self, todo: list[Target], *, last: bool = False) -> dict[str, TableResult]:
+    def round(self, todo: list[MessageTarget], *, last: bool = False) -> dict[str, TableResult]:
         """Bring some tables to the source's end, and report on all."""
         reloaded, done = [target for target in todo if target.reloading], False
         try:
@@ -141,7 +126,7 @@ class _Run:
             raise self.unclaimed_error
         return self._reports(list(self.taken.values()))
 
-    def again(self, retried: list[Target], *, scouting: bool) -> dict[str, TableResult]:
+    def again(self, retried: list[MessageTarget], *, scouting: bool) -> dict[str, TableResult]:
         """Another round, which reports only on the tables to which something has happened."""
         self._load(retried)
         if self.job.engine == "auto":  # a backlog may have been worth Spark, but a trickle is not
@@ -175,7 +160,7 @@ class _Run:
         on_threads([target.catch_up for target in self.taken.values() if target.ahead])
         self.caught_up = time.monotonic()
 
-    def _advance(self, todo: list[Target], *, scouting: bool, last: bool) -> None:
+    def _advance(self, todo: list[MessageTarget], *, scouting: bool, last: bool) -> None:
         for target in todo if self.source.skips_lost else ():
             if gap := target.offset.head.gap:
                 target.warn(f"Went on despite this: {gap}")
@@ -217,45 +202,45 @@ class _Run:
             for target in targets:
                 target.warn(f"The source was not told how far the tables have come: {error}")
 
-    def _reports(self, targets: list[Target]) -> dict[str, TableResult]:
+    def _reports(self, targets: list[MessageTarget]) -> dict[str, TableResult]:
         seen = set().union(*(ledger.origins for ledger in self.ledgers))
         results = {target.name: target.report(seen, self.source.summary) for target in targets}
         for target in self.taken.values():
             target.note(engine=None)
         return results
 
-    def _check_fed(self, target: Target) -> None:
+    def _check_fed(self, target: MessageTarget) -> None:
         """Refuse to empty an undeclared table unless it is known to be this source's."""
         if target.name not in self.job.selected:
             target.load(self.offsets)
             if target.name not in self.routes.names(target.offset.ledger.origins):
                 raise InvalidInput(
-                    f"{target.result.table} was not read from this source. Declare it to reload it."
+                    f"{target.full_name} was not read from this source. Declare it to reload it."
                 )
 
-    def _target(self, name: str) -> Target:
+    def _target(self, name: str) -> MessageTarget:
         if name not in self.known:
-            self.known[name] = Target(self.job.catalog, self.job.database, name, self.routes.spec(name))
+            self.known[name] = MessageTarget(self.job, name)
         return self.known[name]
 
-    def _take(self, name: str) -> Target:
+    def _take(self, name: str) -> MessageTarget:
         return self.taken.setdefault(name, self._target(name))
 
-    def _adopt(self, name: str) -> Target:
+    def _adopt(self, name: str) -> MessageTarget:
         target = self._take(name)
         target.offset = self.offsets.start()
         return target
 
-    def _load(self, targets: list[Target]) -> None:
+    def _load(self, targets: list[MessageTarget]) -> None:
         on_threads([partial(target.load, self.offsets) for target in targets])
 
-    def _newly_met(self) -> list[Target]:
+    def _newly_met(self) -> list[MessageTarget]:
         if not self.routes.discover:
             return []
         met = self.routes.names(set().union(*(ledger.origins for ledger in self.ledgers)))
         return [self._take(name) for name in met if name not in self.taken and name not in self.job.specs]
 
-    def _cohorts(self, targets: list[Target], *, scouting: bool) -> list[Cohort]:
+    def _cohorts(self, targets: list[MessageTarget], *, scouting: bool) -> list[Cohort]:
         targets = [target for target in targets if not target.result.error]
         cohorts: list[Cohort] = []
         by_identity: dict[Ledger, Cohort] = {}

@@ -4,7 +4,7 @@ Source columns map to field ids, and that map is committed with the position. Th
 so a sync that was killed may find it ahead of the log. Every step here can therefore be repeated.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -24,7 +24,7 @@ from storage_core import Table
 from storage_core.engine import definition
 from storage_core.errors import CommitConflict, InvalidInput
 from storage_core.format.schema import ROW_KIND, TableSchema
-from storage_core.types.datatypes import Field, Type, arrow_schema, widens
+from storage_core.types.datatypes import Field, Type, widens
 from storage_core.types.parser import parse_type
 
 
@@ -49,18 +49,17 @@ def fit(mirror: Mirror, feed: Feed, more: Iterable[Field] = (), *, afresh: bool 
             columns = documents.columns_of(mirror, definition(mirror.table), columns)
         _check_spellings([columns[field.name] for field in wanted])
         if mirror.table is None:
-            mirror.table, changes = _prepare(mirror, wanted, key)
-            mirror.main = mirror.table
-            mirror.changed(*changes)
+            mirror.evolve(wanted, key)
             if mirror.is_outdated():
                 raise CommitConflict("another sync has made the table.")
+        assert mirror.table is not None
         tables.check(mirror.spec, definition(mirror.table))
         _follow_renames(mirror)
         names = {it.name: _place(mirror, feed, it, columns[it.name], afresh=afresh) for it in wanted}
-        mirror.changed(*_prepare(mirror, [replace(f, name=names[f.name]) for f in wanted], ())[1])
+        table = mirror.evolve([replace(f, name=names[f.name]) for f in wanted], ())
     except InvalidInput as error:
         raise Incompatible(str(error)) from None
-    schema = definition(mirror.table)
+    schema = definition(table)
     ids = {name: schema.by_name[own].id for name, own in names.items() if own in schema.by_name}
     if len(ids) < len(names) or any(feed.fields.get(name, number) != number for name, number in ids.items()):
         raise CommitConflict("another sync has renamed a column.")
@@ -161,22 +160,7 @@ def clear_excluded(mirror: Mirror) -> None:
     assert mirror.table is not None
     fields = definition(mirror.table).fields
     gone = [it for it in fields if excludes(mirror.spec, it.name) and not mirror.shaping.computes(it.name)]
-    if gone:
-        _replace(mirror, {it.name: it.type for it in gone})
-
-
-def _replace(mirror: Mirror, types: Mapping[str, Type]) -> None:
-    """Put empty columns in the place of some."""
-    assert mirror.table is not None
-    table, order = mirror.table, mirror.table.schema.names
-    if not any("." in name for name in types):
-        table.alter(
-            drop=list(types), add={name: str(bare(kind)) for name, kind in types.items()}, order=order
-        )
-        return
-    table.alter(drop=list(types))  # to `add`, a dot means a nested field
-    table.evolve(arrow_schema([Field(-1, name, bare(kind)) for name, kind in types.items()]))
-    table.alter(order=order)
+    tables.replace_columns(mirror.table, {it.name: it.type for it in gone})
 
 
 def _redeclared(mirror: Mirror) -> list[Field]:
@@ -191,10 +175,6 @@ def _redeclared(mirror: Mirror) -> list[Field]:
             _can_become(old.type, it.type) or is_key(schema, old.name) or mirror.shaping.computes(it.name)
         )
     ]
-
-
-def _prepare(mirror: Mirror, fields: Sequence[Field], key: Sequence[str]) -> tuple[Table, list[str]]:
-    return tables.prepare(mirror.job.catalog, mirror.full_name, mirror.spec, fields, key, table=mirror.table)
 
 
 def _check_spellings(names: Sequence[str]) -> None:
@@ -300,7 +280,7 @@ def _place(mirror: Mirror, feed: Feed, new: Field, column: str, *, afresh: bool)
             f"column {new.name!r} is {bare(old.type)} in the table, and now {kind} in "
             f"{'the declaration' if declared else qualified(feed.table.origin)}. {way_out}."
         )
-    _replace(mirror, {old.name: kind})
+    tables.replace_columns(mirror.table, {old.name: kind})
     mirror.changed(f"replaced {old.name} {bare(old.type)} by {kind}")
     for each in mirror.state.feeds:
         each.fields = {name: number for name, number in each.fields.items() if number != old.id}

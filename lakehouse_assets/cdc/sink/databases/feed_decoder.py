@@ -119,9 +119,7 @@ class FeedDecoder:
         if items:
             yield from convert(items, np.arange(len(items)))
             self.last = place(len(items) - 1)
-        if refused:
-            assert self.mirror.job.rejects is not None
-            self.mirror.rejected(rejects.record(self.mirror.job.catalog, self.mirror.job.rejects, refused))
+        self.mirror.set_aside(refused)
         self._state.time_ms = max(self._state.time_ms, int(times.max(initial=0)))
 
     def _mended(self, item: Any, arrivals: Ints, times: Ints) -> pa.Table | None:

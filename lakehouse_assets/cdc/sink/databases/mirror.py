@@ -1,17 +1,16 @@
-"""One table of a sync: its stored state, its commits, and the branch in which it is loaded afresh."""
+"""A table that mirrors a database: its stored state, and the steps of a reload that survives a crash."""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime
 
 import msgspec
 
-from lakehouse_assets.cdc.results import Reporting, TableResult, moment
-from lakehouse_assets.cdc.shaping.rows import Shaping
+from lakehouse_assets.cdc.results import TableResult
 from lakehouse_assets.cdc.sink import reloads
 from lakehouse_assets.cdc.sink.databases.state import Reload, State, Stored
 from lakehouse_assets.cdc.sink.job import Job
+from lakehouse_assets.cdc.sink.target import Target
 from lakehouse_assets.cdc.sources.database import Diverged, Position
 from storage_core import Table
 from storage_core.engine import Staged, WritePlan, commit_write, plan_write
@@ -26,21 +25,15 @@ class MustReload(Exception):
         self.texts = texts
 
 
-class Mirror(Reporting):
-    """A table that may not exist yet. One thread has it at a time.
+class Mirror(Target):
+    """A table whose position is in a database's log. One thread has it at a time.
 
     `table` and `state` are the branch's during a reload. `state` runs ahead of what is stored until the next
     commit, so after any failure the mirror is `stale` or stopped, and must be opened again.
     """
 
     def __init__(self, job: Job, name: str) -> None:
-        self.job, self.name = job, name
-        self.spec = job.routes.spec(name)
-        self.shaping = Shaping(self.spec)
-        self.full_name = f"{job.database}.{name}"
-        self.result = TableResult(table=self.full_name)
-        self.main: Table | None = None
-        self.table: Table | None = None
+        super().__init__(job, name)
         self.state: State | None = None
         self.holds: Position | None = None  # the stored position that the source must keep its log for
         self.reload: Reload | None = None
@@ -49,13 +42,12 @@ class Mirror(Reporting):
 
     def open(self) -> None:
         """Read the table's state afresh, and forget any error."""
-        self.main = self.table = self.state = self.holds = self.reload = None
+        self.state = self.holds = self.reload = None
         self._stored = self._on_main = Stored()
         self.stale = False
-        self.note(error=None)
         try:
-            if self.job.catalog.has_table(self.full_name):
-                self._open(self.job.catalog.table(self.full_name))
+            if main := self.find():
+                self._open(main)
         except Unavailable:
             self.stale = True
             raise
@@ -63,7 +55,6 @@ class Mirror(Reporting):
             self.stop(error)
 
     def _open(self, main: Table) -> None:
-        self.main = self.table = main
         self._stored = self._on_main = Stored.read(main)
         self.state = self._stored.state()
         self.reload = self.state.reload if self.state else None
@@ -116,11 +107,6 @@ class Mirror(Reporting):
             return ""
         return msgspec.json.encode([computed, sorted(self.spec.exclude_columns)]).decode()
 
-    @property
-    def how_to_reload(self) -> str:
-        """The end of a sentence."""
-        return f"load it afresh with reload=[{self.name!r}] (--reload {self.name})"
-
     def fail(self, error: LakehouseError | MustReload) -> None:
         """Deal with what interrupted some work. What concerns the whole sync is raised again."""
         self.stale = True
@@ -155,20 +141,13 @@ class Mirror(Reporting):
 
     def commit(self, plan: WritePlan, staged: Sequence[Staged] = (), *, rows: int = 0) -> None:
         """Commit rows with the state as it is now."""
-        assert self.table is not None
         assert self.state is not None
         stored = Stored.of(self.state)
-        plan = replace(plan, progress=stored.steps(self._stored))
-        try:
-            commit = commit_write(self.table, plan, staged)
-        except CommitConflict:
-            plan.abort(staged)
-            raise
+        self.commit_rows(replace(plan, progress=stored.steps(self._stored)), staged, rows, self.state.time_ms)
         self._stored, self.holds = stored, self.state.lowest
-        self.note(rows=self.result.rows + rows, engine=self.result.engine or ("threads" if rows else None))
+        self.note(engine=self.result.engine or ("threads" if rows else None))
         if self.table is self.main:
             self._on_main = stored
-            self.add_commit(commit)
 
     def diverge(self, error: Diverged) -> None:
         """Have the table loaded afresh, and keep the rows that the source has lost under a tag."""
@@ -199,18 +178,17 @@ class Mirror(Reporting):
         self._on_main = stored
 
     def branch_off(self) -> str:
-        """Go on in a new branch, so that readers keep the old rows until the new ones are all there."""
-        assert self.main is not None
-        name, self.table = reloads.branch_off(self.main)
+        """Go on in a new branch, which starts with the table's state."""
+        name = super().branch_off()
+        assert self.table is not None
         self._stored = Stored.read(self.table)
         return name
 
     def abandon(self, branch: str) -> None:
         """Leave a new branch in which the load could not begin."""
-        self.table, self._stored, self.holds = self.main, self._on_main, None
+        self._stored, self.holds = self._on_main, None
         self.state = self._stored.state()
-        assert self.main is not None
-        reloads.drop_branches(self.main, only=branch)
+        self.drop_branch(branch)
 
     def claim(self, branch: str) -> None:
         """Make a branch that has its first state the one that every sync works on."""
@@ -221,28 +199,21 @@ class Mirror(Reporting):
 
     def publish(self) -> None:
         """End a reload whose rows have become exact."""
-        state, main, reload = self.state, self.main, self.reload
-        if not (state and main and reload and reload.branch and all(feed.exact for feed in state.feeds)):
+        state, reload = self.state, self.reload
+        if not (state and reload and reload.branch and all(feed.exact for feed in state.feeds)):
             return
         try:
             if self.is_outdated():
                 raise CommitConflict("another sync has moved the table.")
             # The source may have purged rows without a word, as PostgreSQL does for an append-only table.
-            purged = self.spec.append_only and not reload.asked
-            if purged and (tag := reloads.keep_rows(main, "before-reload")):
-                self.warn(f"The rows from before the reload are in the tag {tag!r}.")
-            commit = reloads.publish(main, reload.branch)
+            if self.spec.append_only and not reload.asked:
+                self.keep_rows("before the reload", "before-reload")
+            self.publish_branch(reload.branch)
         except CommitConflict as conflict:
             raise MustReload("it was altered during the last reload") from conflict
-        self.table, self._on_main, self.reload = main, self._stored, None
-        self.add_commit(commit)
+        self._on_main, self.reload = self._stored, None
         self.warn(f"Loaded again, because {reload.reason}.")
 
     def report(self, offset: str) -> TableResult:
         """The result of the work since the last report."""
-        result = replace(self.result, exists=self.main is not None, offset=offset)
-        if self.state and (latest := moment(self.state.time_ms)):
-            lag = datetime.now(UTC) - latest if result.rows else None
-            result = replace(result, source_time=latest, lag=lag)
-        self.result = TableResult(table=self.full_name, error=result.error)
-        return result
+        return self.take_result(offset, self.state.time_ms if self.state else 0)

@@ -15,7 +15,7 @@ from lakehouse_assets.cdc.sink.messages import duplicates, epochs
 from lakehouse_assets.cdc.sink.messages.epochs import Gap, Key, Places
 from lakehouse_assets.cdc.sink.messages.offsets import Head
 from lakehouse_assets.cdc.sink.messages.read_task import Part
-from lakehouse_assets.cdc.sink.messages.target import Target
+from lakehouse_assets.cdc.sink.messages.target import MessageTarget
 from lakehouse_assets.cdc.sources.ledger import Mark
 from lakehouse_assets.cdc.sources.messages import Input
 from lakehouse_assets.cdc.spec import Origin, Routes
@@ -44,7 +44,7 @@ class Rewind(NamedTuple):
     time: int
     cause: str
 
-    def noted(self, head: Head, member: Target, *, skips_lost: bool) -> Head:
+    def noted(self, head: Head, member: MessageTarget, *, skips_lost: bool) -> Head:
         """The head with this gap, unless a later snapshot of the table has closed it."""
         if any(it.snapshot and it.first >= self.time for it in head.epochs):
             return head
@@ -55,7 +55,7 @@ class Rewind(NamedTuple):
         return head.settled() if skips_lost else head
 
 
-def rewinds(parts: Mapping[Target, Sequence[Part]], source: Input) -> dict[Target, Rewind]:
+def rewinds(parts: Mapping[MessageTarget, Sequence[Part]], source: Input) -> dict[MessageTarget, Rewind]:
     """The tables that a restore concerns although their own messages may never show it."""
     members = [it for it in parts if it.spec.order == "position"]
     logs = {log for it in members for part in parts[it] for log in part.logs.values() if log.name}
@@ -69,7 +69,7 @@ def rewinds(parts: Mapping[Target, Sequence[Part]], source: Input) -> dict[Targe
     )
     events = events.sort_by([(order.FILE, "ascending"), (order.BYTE, "ascending")])
     events = order.interleaved(events, {number: it.path for number, it in files.items()})
-    stamps, owners, found = Stamps.of(events), events["member"].to_numpy(), dict[Target, Rewind]()
+    stamps, owners, found = Stamps.of(events), events["member"].to_numpy(), dict[MessageTarget, Rewind]()
     for log in logs:
         known = [epochs.latest(it.offset.head.epochs, log) for it in members]
         if (row := epochs.rewound(known, stamps, log)) is None:
@@ -86,7 +86,7 @@ def rewinds(parts: Mapping[Target, Sequence[Part]], source: Input) -> dict[Targe
 
 
 def advance(
-    member: Target, parts: Sequence[Part], source: Input, routes: Routes, origins: Sequence[Origin]
+    member: MessageTarget, parts: Sequence[Part], source: Input, routes: Routes, origins: Sequence[Origin]
 ) -> Advance:
     """Place a table's new events. A history that cannot be followed is an error."""
     files = {number: file for part in parts for number, file in part.files.items()}

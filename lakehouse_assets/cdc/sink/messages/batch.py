@@ -1,6 +1,6 @@
 """One batch for tables that stand at the same place: decode, agree on types, write, commit."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -12,16 +12,15 @@ from lakehouse_assets.cdc.sink.messages import epochs
 from lakehouse_assets.cdc.sink.messages.advance import Advance, Rewind, advance, rewinds
 from lakehouse_assets.cdc.sink.messages.offsets import Offset
 from lakehouse_assets.cdc.sink.messages.read_task import Decoded, Newcomers, Part, ReadTask, Share, Wanted
-from lakehouse_assets.cdc.sink.messages.target import Target
+from lakehouse_assets.cdc.sink.messages.target import MessageTarget
 from lakehouse_assets.cdc.sink.messages.write_task import WriteTask
-from lakehouse_assets.cdc.sink.rejects import Reject
 from lakehouse_assets.cdc.sources.ledger import Ledger, Mark, entries_after
 from lakehouse_assets.cdc.sources.messages import Input, Listing, Plan
 from lakehouse_assets.cdc.spec import Origin
 from lakehouse_assets.scratch import Scratch
 from lakehouse_assets.text.columns import TypedColumn, merged
-from storage_core.engine import Staged, commit_write, plan_write
-from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, NotFound
+from storage_core.engine import Staged, plan_write
+from storage_core.errors import InvalidInput, LakehouseError, NotFound
 from storage_core.tasks import Runner, on_threads
 
 _AGREEMENT_PASSES = 6  # each one widens some type, and no chain of widenings is longer
@@ -40,13 +39,15 @@ class Batch:
     runner: Runner
     scratch: Scratch | None
     ledger: Ledger
-    members: list[Target]
-    others: Collection[Target]  # every table that the sync knows, which may share a member's declaration
+    members: list[MessageTarget]
+    others: Collection[
+        MessageTarget
+    ]  # every table that the sync knows, which may share a member's declaration
     _known: dict[str, Wanted] = field(default_factory=dict)  # what each member was decoded by
     _tasks: list[ReadTask] = field(default_factory=list)
     _results: list[Decoded] = field(default_factory=list)
 
-    def run(self, pieces: Plan, newcomers: Newcomers | None, adopt: Callable[[str], Target]) -> Ledger:
+    def run(self, pieces: Plan, newcomers: Newcomers | None, adopt: Callable[[str], MessageTarget]) -> Ledger:
         """Apply some pieces, and return the ledger after them. An error that stops every member is raised."""
         self._read(pieces, newcomers)
         known = {member.name for member in self.members}
@@ -64,10 +65,11 @@ class Batch:
         after = after.bounded(lambda path: path not in self.listing and self.source.covers(path))
         feeding = self.job.routes.names(after.origins)
         waiting = dict.fromkeys(reader.piece.file.path for reader in readers if reader.waiting)
-        strays = self._record(reject for result in self._results for reject in result.rejects)
+        unowned = (reject for result in self._results for reject in result.rejects)
+        strays = rejects.record(self.job.catalog, self.job.rejects, unowned) if self.job.rejects else 0
 
         rewound = rewinds({member: self._parts(member) for member in self._going()}, self.source)
-        busy: list[tuple[Target, WriteTask, Offset]] = []
+        busy: list[tuple[MessageTarget, WriteTask, Offset]] = []
         for member in self._going():
             member.rejected(strays)
             for path in waiting:
@@ -79,7 +81,7 @@ class Batch:
                     own, rewind = feeding[member.name], rewound.get(member)
                     busy.append((member, *self._plan_write(member, layouts[member.name], after, own, rewind)))
                 else:  # no rows: its offset is committed later, and with it any rejects are passed
-                    self._record_own(member)
+                    self._set_aside(member)
                     member.moved_marks |= self._marks_after(member, {})
                     member.ahead = after
                     if rewind := rewound.get(member):
@@ -97,13 +99,13 @@ class Batch:
         on_threads(commits) if self.runner is on_threads else [commit() for commit in commits]
         return after
 
-    def _going(self) -> list[Target]:
+    def _going(self) -> list[MessageTarget]:
         return [member for member in self.members if not member.result.error]
 
-    def _shares(self, member: Target) -> list[Share]:
+    def _shares(self, member: MessageTarget) -> list[Share]:
         return [result.shares[member.name] for result in self._results if member.name in result.shares]
 
-    def _parts(self, member: Target) -> list[Part]:
+    def _parts(self, member: MessageTarget) -> list[Part]:
         return [part for share in self._shares(member) for part in share.parts]
 
     def _task(self, pieces: Plan, wanted: dict[str, Wanted], newcomers: Newcomers | None) -> list[ReadTask]:
@@ -225,13 +227,18 @@ class Batch:
         return layouts
 
     def _plan_write(
-        self, member: Target, layout: Layout, after: Ledger, origins: list[Origin], rewind: Rewind | None
+        self,
+        member: MessageTarget,
+        layout: Layout,
+        after: Ledger,
+        origins: list[Origin],
+        rewind: Rewind | None,
     ) -> tuple[WriteTask, Offset]:
         parts = self._parts(member)
         step = advance(member, parts, self.source, self.job.routes, origins)
         if rewind:  # the rows are committed with the finding, which this table could not make again
             step.head = rewind.noted(step.head, member, skips_lost=self.source.skips_lost)
-        member.check_origins(self.job.routes, origins, truncating=step.overwrite)
+        member.check_origins(origins, truncating=step.overwrite)
         known = self._known.get(member.name, Wanted()).layout
         table = member.prepare(layout, known)
         member.untyped.update(*(part.untyped for part in parts))
@@ -249,7 +256,7 @@ class Batch:
         )
         return task, moved
 
-    def _replay(self, member: Target, step: Advance, first: int) -> ReadTask | None:
+    def _replay(self, member: MessageTarget, step: Advance, first: int) -> ReadTask | None:
         """What to read again, if some events stand behind the table's position."""
         if not step.late:
             return None
@@ -286,35 +293,26 @@ class Batch:
         task = replace(self._task([tuple(pieces)], {member.name: wanted}, None)[0], first=first, scratch=None)
         return task if pieces else None
 
-    def _rejects_recorded(self, member: Target, task: WriteTask, written: Staged) -> bool:
+    def _rejects_recorded(self, member: MessageTarget, task: WriteTask, written: Staged) -> bool:
         try:
-            self._record_own(member)
+            self._set_aside(member)
         except LakehouseError as error:
             member.stop(error)
             task.plan.abort([written])
             return False
         return True
 
-    def _commit(self, member: Target, task: WriteTask, offset: Offset, written: Staged) -> None:
+    def _commit(self, member: MessageTarget, task: WriteTask, offset: Offset, written: Staged) -> None:
         try:
-            commit = commit_write(task.table, task.plan, [written], runner=self.runner)
+            rows = sum(part.count for part in self._parts(member))
+            member.commit(offset, task.plan, [written], rows, self.runner)
         except LakehouseError as error:
             member.stop(error)
-            if isinstance(error, CommitConflict):
-                task.plan.abort([written])
-        else:
-            member.committed(offset, commit, sum(part.count for part in self._parts(member)))
 
-    def _record(self, found: Iterable[Reject]) -> int:
-        return rejects.record(self.job.catalog, self.job.rejects, found) if self.job.rejects else 0
+    def _set_aside(self, member: MessageTarget) -> None:
+        member.set_aside(reject for share in self._shares(member) for reject in share.rejects)
 
-    def _record_own(self, member: Target) -> None:
-        own = (
-            it._replace(table=member.result.table) for share in self._shares(member) for it in share.rejects
-        )
-        member.rejected(self._record(own))
-
-    def _marks_after(self, member: Target, reached: dict[str, Mark]) -> dict[str, Mark]:
+    def _marks_after(self, member: MessageTarget, reached: dict[str, Mark]) -> dict[str, Mark]:
         shares = self._shares(member)
         marks = member.marks(list({path: None for share in shares for path in share.marks}))
         for own in (*(share.marks for share in shares), reached):

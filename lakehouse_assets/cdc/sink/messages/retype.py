@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from lakehouse_assets.cdc.changes.unfit import text_column
 from lakehouse_assets.cdc.sink import reloads
-from lakehouse_assets.cdc.sink.tables import bare, is_key
+from lakehouse_assets.cdc.sink.tables import bare, is_key, replace_columns
 from lakehouse_assets.cdc.spec import TableSpec, declared_type
 from storage_core import Table
 from storage_core.engine import definition
@@ -33,14 +33,6 @@ def outdated(table: Table, spec: TableSpec) -> list[tuple[Field, Type]]:
     return found
 
 
-def replace_columns(table: Table, columns: Sequence[tuple[Field, Type]]) -> None:
-    """Put empty columns of the new types in the places of the old ones."""
-    if columns:
-        names = table.schema.names
-        table.alter(drop=[field.name for field, _ in columns])
-        table.alter(add={field.name: str(kind) for field, kind in columns}, order=names)
-
-
 def as_text(table: Table, spec: TableSpec) -> list[str]:
     """Rewrite the columns that are now declared as STRING, in one commit, and give a line for each."""
     columns = outdated(table, spec)
@@ -55,7 +47,7 @@ def as_text(table: Table, spec: TableSpec) -> list[str]:
     name, branch = reloads.branch_off(table)
     try:
         rows = table.batches(snapshot=start.id) if (start := branch.latest_snapshot()) else None
-        replace_columns(branch, columns)
+        replace_columns(branch, {field.name: kind for field, kind in columns})
         schema, fields = branch.schema, [field for field, _ in columns]
         batches = (_converted(batch, fields).cast(schema) for batch in rows or ())
         branch.overwrite(pa.RecordBatchReader.from_batches(schema, batches))

@@ -1,63 +1,58 @@
-"""One table during a sync: its declaration, its offset, its definition, and what has happened to it."""
+"""A table that messages feed: its offset, what is known of its columns, and its renames."""
 
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
-from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from dataclasses import replace
 from typing import Any
 
 from lakehouse_assets.cdc.decode.events import Layout
 from lakehouse_assets.cdc.decode.renames import Rename
-from lakehouse_assets.cdc.results import Reporting, TableResult, moment
+from lakehouse_assets.cdc.results import TableResult
 from lakehouse_assets.cdc.shaping.rows import Shaping
 from lakehouse_assets.cdc.sink import reloads, tables
+from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.sink.messages import renames as renaming
 from lakehouse_assets.cdc.sink.messages import retype
 from lakehouse_assets.cdc.sink.messages.offsets import FILES, HEAD, MARKS, Head, Offset, OffsetReader
 from lakehouse_assets.cdc.sink.messages.read_task import Wanted
+from lakehouse_assets.cdc.sink.target import Target
 from lakehouse_assets.cdc.sources.ledger import Ledger, Mark, overlaid
 from lakehouse_assets.cdc.spec import Origin, Routes, TableSpec, declared_fields, qualified
 from lakehouse_assets.text.columns import TypedColumn
-from storage_core import Catalog, Commit, Progress, Table
-from storage_core.engine import commit_write, definition, plan_write
+from storage_core import Progress, Table
+from storage_core.engine import Runner, Staged, WritePlan, definition, plan_write
 from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, Unsupported, suggest
 from storage_core.format.options import Options
 from storage_core.format.schema import TableSchema
+from storage_core.tasks import on_threads
 from storage_core.types.datatypes import Field
 
 
-@dataclass(eq=False)
-class Target(Reporting):
-    """A table that may not exist yet. `moved_marks` are changes to its marks that await the next commit."""
+class MessageTarget(Target):
+    """A table whose position is an offset in files or partitions."""
 
-    catalog: Catalog
-    database: str
-    name: str
-    spec: TableSpec
-    table: Table | None = None
-    offset: Offset = field(default_factory=Offset)
-    moved_marks: dict[str, Mark | None] = field(default_factory=dict)
-    ahead: Ledger | None = None  # where it stands, if its stored offset lags for want of rows
-    renames: tuple[Rename, ...] = ()  # of a table that does not exist yet
-    untyped: set[str] = field(default_factory=set)
-    excluded: set[str] = field(default_factory=set)  # as its head's
-    reloading: bool = False
-    branch: str | None = None  # in which it is being reloaded
-    former: Head = field(default_factory=Head)  # the one that the reload replaces
-    superseded: bool = False  # the reload has left out rows that a new snapshot does not have
-    result: TableResult = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.result = TableResult(table=f"{self.database}.{self.name}")
+    def __init__(self, job: Job, name: str) -> None:
+        super().__init__(job, name)
+        self.offset = Offset()
+        self.moved_marks: dict[str, Mark | None] = {}  # changes to its marks that await the next commit
+        self.ahead: Ledger | None = None  # where it stands, if its stored offset lags for want of rows
+        self.renames: tuple[Rename, ...] = ()  # of a table that does not exist yet
+        self.untyped: set[str] = set()
+        self.excluded: set[str] = set()  # as its head's
+        self.reloading = False
+        self.branch: str | None = None  # in which it is being reloaded
+        self.former = Head()  # the one that the reload replaces
+        self.superseded = False  # the reload has left out rows that a new snapshot does not have
 
     def load(self, offsets: OffsetReader) -> None:
         """Find the table and its offset, afresh."""
-        self.table, self.offset, self.moved_marks = None, offsets.start(), {}
+        self.offset, self.moved_marks = offsets.start(), {}
         self.ahead, self.renames = None, ()
-        self.note(error=None)
         try:
-            if self.catalog.has_table(self.result.table):
-                self.table = self.catalog.table(self.result.table, branch=self.branch)
+            if self.find() and self.branch:
+                self.table = None  # so that nothing is written to `main` if the branch is gone
+                self.table = self.job.catalog.table(self.full_name, branch=self.branch)
+            if self.table:
                 self.offset = offsets.read(self.table)
                 self.excluded.update(self.offset.head.excluded)
         except LakehouseError as error:
@@ -78,7 +73,7 @@ class Target(Reporting):
 
     def wanted(self) -> Wanted:
         """What is known of the source's columns. A table that the declaration contradicts is refused."""
-        layout, shaping = declared_layout(self.spec), Shaping(self.spec)
+        layout, shaping = declared_layout(self.spec), self.shaping
         if self.table is None:
             return Wanted(replace(layout, renames=self.renames))
         columns = layout.columns
@@ -96,10 +91,10 @@ class Target(Reporting):
         layout = Layout(shaping.source_key(schema.primary_key), columns, renaming.stored(schema), defaulted)
         return Wanted(layout, frozenset().union(*seen), tuple(schema.partition_by))
 
-    def check_origins(self, routes: Routes, origins: Sequence[Origin], *, truncating: bool) -> None:
+    def check_origins(self, origins: Sequence[Origin], *, truncating: bool) -> None:
         """Refuse to mix source tables that only share a name, and to truncate several for one."""
         origins = [origin for origin in origins if origin[2]]
-        routes.check_origins(self.name, origins)
+        self.job.routes.check_origins(self.name, origins)
         names = sorted(qualified(origin) for origin in origins if origin[0] or origin[1])
         if len(names) > 1 and truncating:
             raise Unsupported(
@@ -140,8 +135,8 @@ class Target(Reporting):
 
     def prepare(self, layout: Layout, known: Layout) -> Table:
         """Create the table, or change it, for rows of these columns that were decoded as `known` says."""
-        name, spec = self.result.table, self.spec
-        if self.table is None and self.catalog.has_table(name):
+        spec = self.spec
+        if self.table is None and self.job.catalog.has_table(self.full_name):
             raise CommitConflict("another sync has just created it. Run this one again.")
         if self.table:
             self.check_renames(definition(self.table), known.renames)
@@ -153,10 +148,8 @@ class Target(Reporting):
         inputs = {column for it in spec.computed.values() for column in it.columns}
         # What the table had needs no change, and must not come back if it has been renamed since.
         had = {(it.name, it.type) for it in known.columns.values() if it.stored and it.state != "declared"}
-        shaped = [it for it in Shaping(spec).fields(fields, absent=inputs) if (it.name, it.type) not in had]
-        self.table, changes = tables.prepare(self.catalog, name, spec, shaped, layout.key, table=self.table)
-        self.changed(*changes)
-        return self.table
+        shaped = [it for it in self.shaping.fields(fields, absent=inputs) if (it.name, it.type) not in had]
+        return self.evolve(shaped, layout.key, spec)
 
     def check_renames(self, schema: TableSchema, expected: tuple[Rename, ...]) -> None:
         """Refuse to go on with names that another sync has changed."""
@@ -168,11 +161,13 @@ class Target(Reporting):
         self.load(offsets)
         self.reloading, self.former = True, self.offset.head
         try:
-            if self.catalog.has_table(self.result.table):
-                self.branch, table = reloads.branch_off(self.catalog.table(self.result.table))
+            if self.find():
+                self.branch = self.branch_off()
+                table = self.table
+                assert table is not None
                 progress = [Progress(name, None, table.progress(name)) for name in (HEAD, FILES, MARKS)]
                 table.overwrite(table.schema.empty_table(), progress=progress)
-                retype.replace_columns(table, retype.outdated(table, self.spec))
+                tables.replace_columns(table, {it.name: new for it, new in retype.outdated(table, self.spec)})
             self.load(offsets)
         except LakehouseError as error:
             self.stop(error)
@@ -182,20 +177,21 @@ class Target(Reporting):
         branch, error, self.reloading = self.branch, self.result.error, False
         if branch is None:
             return
-        main, commit, self.branch = self.catalog.table(self.result.table), None, None
+        self.main = main = self.job.catalog.table(self.full_name)
+        self.branch, published = None, False
         try:
             if not (error or abandon):
-                if self.superseded and (tag := reloads.keep_rows(main)):
-                    self.warn(f"The rows from before the new snapshot are in the tag {tag}.")
-                commit = reloads.publish(main, branch)
+                if self.superseded:
+                    self.keep_rows("before the new snapshot")
+                self.publish_branch(branch)
+                published = True
                 reloads.drop_branches(main)
         except LakehouseError as failure:
             error = failure
-        if commit is None:
-            reloads.drop_branches(main, only=branch)
+        if not published:
+            self.drop_branch(branch)
             self.note(rows=0, schema_changes=(), lag=None)
         self.load(offsets)
-        self.note(commit=commit)
         if error:
             self.stop(type(error)(f"{error} The reload was given up, and the table is as it was."))
 
@@ -207,7 +203,7 @@ class Target(Reporting):
             offset, progress = self.offset.advanced(
                 self.table, self.ahead, self.moved_marks, self.offset.head
             )
-            self.committed(offset, commit_write(self.table, plan_write(self.table, progress=progress), []), 0)
+            self.commit(offset, plan_write(self.table, progress=progress))
         except LakehouseError as error:
             self.stop(error)
 
@@ -216,13 +212,17 @@ class Target(Reporting):
         self.offset, self.ahead = replace(self.offset, head=head), self.ahead or self.offset.ledger
         self.catch_up()
 
-    def committed(self, offset: Offset, commit: Commit, rows: int) -> None:
-        """Record a commit."""
+    def commit(
+        self,
+        offset: Offset,
+        plan: WritePlan,
+        staged: Sequence[Staged] = (),
+        rows: int = 0,
+        runner: Runner = on_threads,
+    ) -> None:
+        """Commit rows under a plan that carries the progress for `offset`."""
+        self.commit_rows(plan, staged, rows, offset.head.time, runner)
         self.offset, self.moved_marks, self.ahead = offset, {}, None
-        self.add_commit(commit)
-        self.note(rows=self.result.rows + rows)
-        if rows and (latest := moment(offset.head.time)):
-            self.note(lag=datetime.now(UTC) - latest)
 
     def declare(self) -> None:
         """Let a declaration that gives the types of its key take effect, even without messages."""
@@ -250,14 +250,8 @@ class Target(Reporting):
             tables = sorted({origin[2] for origin in seen} - {"", self.name})
             hint = f" {suggest(self.name, tables)}" if tables else ""
             self.warn(f"The source has no rows of this table yet.{hint}")
-        result = replace(
-            self.result,
-            exists=self.table is not None,
-            offset=summary(self.offset.ledger),
-            source_time=moment(self.offset.head.time),
-        )
-        self.result, self.untyped = TableResult(table=result.table, error=result.error), set()
-        return result
+        self.untyped = set()
+        return self.take_result(summary(self.offset.ledger), self.offset.head.time)
 
 
 def declared_layout(spec: TableSpec) -> Layout:
@@ -271,7 +265,9 @@ def declared_layout(spec: TableSpec) -> Layout:
     return Layout(shaping.source_key(spec.primary_key), columns)
 
 
-def starting_ledgers(targets: Sequence[Target], known: Iterable[Ledger], routes: Routes) -> list[Ledger]:
+def starting_ledgers(
+    targets: Sequence[MessageTarget], known: Iterable[Ledger], routes: Routes
+) -> list[Ledger]:
     """Each target's ledger. One that has none skips what another table read without meeting its messages."""
     if all(target.ahead or target.offset.stored for target in targets):
         return [target.ahead or target.offset.ledger for target in targets]

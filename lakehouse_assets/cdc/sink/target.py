@@ -1,0 +1,137 @@
+"""A table that a sync writes, whatever its source: its schema changes, bad rows, commits and reloads."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+from lakehouse_assets.cdc.results import TableResult, moment
+from lakehouse_assets.cdc.shaping.rows import Shaping
+from lakehouse_assets.cdc.sink import rejects, reloads, tables
+from lakehouse_assets.cdc.sink.job import Job
+from lakehouse_assets.cdc.spec import TableSpec
+from storage_core import Commit, Table
+from storage_core.engine import Runner, Staged, WritePlan, commit_write, summed
+from storage_core.errors import CommitConflict, LakehouseError
+from storage_core.tasks import on_threads
+from storage_core.types.datatypes import Field
+
+
+class Target:
+    """A table that may not exist yet, and the `result` of what the sync has done to it.
+
+    Readers see `main`. The sync writes `table`, which is `main` itself, or a branch of it during a reload.
+    A subclass adds the position that its kind of source needs, which goes into the plan of every commit.
+    """
+
+    def __init__(self, job: Job, name: str) -> None:
+        self.job, self.name = job, name
+        self.spec = job.routes.spec(name)
+        self.shaping = Shaping(self.spec)
+        self.full_name = f"{job.database}.{name}"
+        self.result = TableResult(table=self.full_name)
+        self.main: Table | None = None
+        self.table: Table | None = None
+
+    def find(self) -> Table | None:
+        """Look the table up afresh, and forget any error."""
+        self.main = self.table = None
+        self.note(error=None)
+        if self.job.catalog.has_table(self.full_name):
+            self.main = self.table = self.job.catalog.table(self.full_name)
+        return self.main
+
+    def evolve(self, fields: Iterable[Field], key: Sequence[str], spec: TableSpec | None = None) -> Table:
+        """Create the table or change it, so that it holds these shaped columns. `key` is the source's."""
+        self.table, changes = tables.prepare(
+            self.job.catalog, self.full_name, spec or self.spec, fields, key, table=self.table
+        )
+        self.main = self.main or self.table
+        self.changed(*changes)
+        return self.table
+
+    def set_aside(self, bad: Iterable[rejects.Reject]) -> None:
+        """Put bad changes in the rejects table. This must precede the commit that passes them."""
+        own = (it._replace(table=self.full_name) for it in bad)
+        self.rejected(rejects.record(self.job.catalog, self.job.rejects, own) if self.job.rejects else 0)
+
+    def commit_rows(
+        self, plan: WritePlan, staged: Sequence[Staged], rows: int, time_ms: int, runner: Runner = on_threads
+    ) -> None:
+        """Commit `rows` changes, the latest from `time_ms`, together with the position in the plan.
+
+        If another sync has moved the position, this raises `CommitConflict` and deletes the staged files.
+        """
+        assert self.table is not None
+        try:
+            commit = commit_write(self.table, plan, staged, runner=runner)
+        except CommitConflict:
+            plan.abort(staged)
+            raise
+        self.note(rows=self.result.rows + rows)
+        if rows and (latest := moment(time_ms)):
+            self.note(lag=datetime.now(UTC) - latest)
+        if self.table is self.main:
+            self._add_commit(commit)
+
+    @property
+    def how_to_reload(self) -> str:
+        """The end of a sentence that offers a reload as the way out."""
+        return f"load it afresh with reload=[{self.name!r}] (--reload {self.name})"
+
+    def branch_off(self) -> str:
+        """Go on in a new branch, so that readers keep the old rows until the new ones are all there."""
+        assert self.main is not None
+        name, self.table = reloads.branch_off(self.main)
+        return name
+
+    def keep_rows(self, which: str, label: str = reloads.BEFORE_RESTORE) -> None:
+        """Tag the rows that a reload is about to replace, and tell the user. They are "from `which`"."""
+        assert self.main is not None
+        if tag := reloads.keep_rows(self.main, label):
+            self.warn(f"The rows from {which} are in the tag {tag!r}.")
+
+    def publish_branch(self, branch: str) -> None:
+        """End a reload by giving readers the branch's rows and position in one commit."""
+        assert self.main is not None
+        self._add_commit(reloads.publish(self.main, branch))
+        self.table = self.main
+
+    def drop_branch(self, branch: str) -> None:
+        """End a reload and leave the table as it was."""
+        assert self.main is not None
+        self.table = self.main
+        reloads.drop_branches(self.main, only=branch)
+
+    def note(self, **changes: Any) -> None:
+        """Update the result."""
+        self.result = replace(self.result, **changes)
+
+    def warn(self, *warnings: str) -> None:
+        """Tell of something that is no reason to stop."""
+        if warnings:
+            self.note(warnings=tuple(dict.fromkeys((*self.result.warnings, *warnings))))
+
+    def changed(self, *changes: str) -> None:
+        """Tell of changes to the table's definition."""
+        self.note(schema_changes=(*self.result.schema_changes, *changes))
+
+    def rejected(self, count: int) -> None:
+        """Count messages that were set aside."""
+        self.note(rejected=self.result.rejected + count)
+
+    def stop(self, error: LakehouseError) -> None:
+        """Stop the table, with an error that names it."""
+        name = self.full_name
+        self.note(error=error if str(error).startswith(f"{name}:") else type(error)(f"{name}: {error}"))
+
+    def take_result(self, offset: str, time_ms: int) -> TableResult:
+        """What has happened since the last call. Only an error carries over to the next."""
+        result = replace(
+            self.result, exists=self.main is not None, offset=offset, source_time=moment(time_ms)
+        )
+        self.result = TableResult(table=self.full_name, error=result.error)
+        return result
+
+    def _add_commit(self, commit: Commit) -> None:
+        self.note(commit=summed(self.result.commit, commit) if self.result.commit else commit)
