@@ -17,11 +17,19 @@ def examples(page):
 
 def test_the_examples_load():
     names = {"pl": pl}
-    for example in (examples("dagster.md")[0], *examples("dagster-tables.md")):
+    for example in (
+        examples("dagster.md")[0],
+        *examples("dagster-tables.md"),
+        *examples("dagster-automation.md"),
+    ):
         exec(compile(example, "example", "exec"), names)  # noqa: S102
 
     more = lh.definitions(
-        [names[name] for name in ("payments", "profile", "spend", "order_log")], name="more"
+        [
+            names[name]
+            for name in ("daily_revenue", "recent_orders", "payments", "profile", "spend", "order_log")
+        ],
+        name="more",
     )
     defs = dg.Definitions.merge(names["defs"], more)
 
