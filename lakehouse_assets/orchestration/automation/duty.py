@@ -77,15 +77,16 @@ class Runs:
         self._failures: dict[str, Sequence[dg.RunRecord]] = {}
         self.now = now()
         # Read before anything else, so that a run which ends during the tick is not launched again.
-        unfinished = context.instance.get_run_records(dg.RunsFilter(statuses=_WAITING + _RUNNING), limit=1000)
         backfills = context.instance.get_backfills(BulkActionsFilter(statuses=[BulkActionStatus.REQUESTED]))
+        unfinished = context.instance.get_run_records(dg.RunsFilter(statuses=_WAITING + _RUNNING), limit=1000)
+        # What a backfill has requested is in a run. That it is written, the backfill learns only much later.
         self._backfills = {
             key: backfill.backfill_id
             for backfill in backfills
             if (data := backfill.asset_backfill_data)
             and self.now - backfill.backfill_timestamp < BACKFILL_PATIENCE.total_seconds()
             for key in (
-                data.target_subset - data.materialized_subset - data.failed_and_downstream_subset
+                data.target_subset - data.requested_subset - data.failed_and_downstream_subset
             ).asset_keys
         }
         self._live = [record.dagster_run for record in unfinished if self._is_alive(record)]

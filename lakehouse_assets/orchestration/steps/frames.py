@@ -66,6 +66,5 @@ def to_arrow(owner: str, value: Any) -> pa.Table:
             return value.to_arrow()
         return value if kind == "arrow" else pa.table(value)
     except (pa.ArrowInvalid, pa.ArrowTypeError, ValueError) as error:
-        raise InvalidInput(
-            f"{owner}: the result cannot be read as columns of one type each: {error}"
-        ) from None
+        why = "; ".join(map(str, error.args))
+        raise InvalidInput(f"{owner}: the result cannot be read as columns of one type each: {why}") from None

@@ -116,6 +116,11 @@ def test_sensors_leave_to_a_backfill_what_it_has_yet_to_reach(project, later):
     later(seconds=0)
     project.instance.update_backfill(backfill.with_status(BulkActionStatus.CANCELED))
     assert project.tick(REFRESH).run_requests
+    data = backfill.asset_backfill_data
+    project.instance.update_backfill(
+        backfill._replace(asset_backfill_data=data.replace_requested_subset(data.target_subset))
+    )
+    assert project.tick(REFRESH).run_requests  # Its runs have ended, although it does not know yet.
 
 
 def test_a_source_that_does_not_answer_holds_no_tick_and_is_left_to_a_run(project, feed, monkeypatch):

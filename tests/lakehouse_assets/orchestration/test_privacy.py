@@ -1,5 +1,7 @@
 """No value of a row reaches Dagster's event log unless previews are asked for."""
 
+import pandas as pd
+import pyarrow as pa
 import pytest
 
 import lakehouse_assets as lh
@@ -94,3 +96,49 @@ def test_reconciliation_names_keys_only_with_previews(project, pg):
     assert SECRET not in logged(project)
     define(project, sync, previews=1).run("shop_reconcile")
     assert SECRET in project.check("ods.shop_discovered", "matches_source").description
+
+
+def wrapped():
+    try:
+        float(SECRET)
+    except ValueError as error:
+        raise RuntimeError("no amounts") from error
+
+
+@pytest.mark.parametrize(
+    ("declared", "function", "kept"),
+    [
+        ({"schema": "v VARIANT"}, lambda: frame(v=["{" + SECRET]), "column 'v': row 0"),
+        ({"primary_key": "v"}, lambda: frame(v=[1], _row_kind=[SECRET]), "+I, -U"),
+        ({}, lambda: pd.DataFrame({"v": [1, SECRET]}), "column v"),
+        ({}, lambda: frame(v=pa.array([f"O'Neil {SECRET}"]).cast("int32")), "Failed to parse"),
+        ({}, lambda: pd.DataFrame({"v": [SECRET]}).astype(int), "invalid literal"),
+        ({}, wrapped, "no amounts"),
+    ],
+)
+def test_a_function_or_a_write_that_fails_on_a_value_does_not_quote_it(project, declared, function, kept):
+    table = lh.table(key="dwd.t", engine="threads", **declared)(function)
+
+    assert kept in project.define(table).failure("dwd.t")
+    assert SECRET not in logged(project)
+    assert SECRET in define(project, table, previews=1).failure("dwd.t")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "declared"),
+    [
+        ("a.csv", f"id,v\n1,1\n2,3\n3,{SECRET}\n", {}),
+        ("a.csv", f"1,{SECRET}\n2,b\n", {}),
+        ("a.json", f'{{"id": 1, "__op": "{SECRET}"}}\n', {}),
+        ("a.json", f'{{"id": 1, "it\'s": "{SECRET}"}}\n', {"columns": {"it's": "INT"}}),
+        ("a.json", f'{{"id": 1, "v": "A. B\\n{SECRET}"}}\n', {"computed": {"n": "cast(v AS INT)"}}),
+    ],
+)
+def test_what_a_sync_says_of_a_row_quotes_only_names(project, tmp_path, name, text, declared):
+    (tmp_path / "in/t").mkdir(parents=True)
+    (tmp_path / "in/t" / name).write_text(text)
+
+    project.define(shop(tmp_path / "in", **declared)).run("shop_ingest", fails=None)
+
+    assert "set `preview_rows`" in logged(project)
+    assert SECRET not in logged(project)
