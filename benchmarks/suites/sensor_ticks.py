@@ -12,7 +12,7 @@ import dagster as dg
 
 import lakehouse_assets as lh
 from lakehouse_assets import cdc, index
-from lakehouse_assets.orchestration.automation import duty
+from lakehouse_assets.orchestration import run_history
 from lakehouse_assets.orchestration.steps.ledger import WHOLE, Ledger, Write
 from lakehouse_assets.positions import Seen
 from storage_core import Progress
@@ -66,7 +66,7 @@ def run(bench):
     time_ticks(project, longest)
     project.run("upkeep_tag")
     time_ticks(project, longest)
-    with mock.patch.object(duty, "now", return_value=time.time() + 600):
+    with mock.patch.object(run_history, "now", return_value=time.time() + 600):
         time_ticks(project, longest)
     (source / "new.jsonl").write_text(insert(0, "t0", v=0) + "\n")
     time_ticks(project, longest)

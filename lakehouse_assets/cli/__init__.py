@@ -1,4 +1,8 @@
-"""The `lakehouse` command. Each subcommand imports what it needs when it runs, so that help is instant."""
+"""The `lakehouse` command. `commands` lists the subcommands, which only parse, call and print.
+
+Each imports what it needs when it runs, so that help is instant. Results go to standard output and all else
+to standard error, and a command that deletes for good asks first.
+"""
 
 import sys
 from collections.abc import Sequence

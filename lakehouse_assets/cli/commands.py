@@ -14,11 +14,11 @@ from lakehouse_assets.cli import (
     ingest,
     init,
     levels,
+    maintenance,
     publish,
     serve,
     sql,
     transfer,
-    upkeep,
     versions,
 )
 from lakehouse_assets.cli.exit_status import guarded
@@ -31,12 +31,12 @@ _SECTIONS: dict[str, tuple[Callable[..., None], ...]] = {
     "Keep up": (
         derived.refresh,
         derived.reindex,
-        upkeep.compact,
-        upkeep.auto_tag,
-        upkeep.expire,
-        upkeep.maintain,
+        maintenance.compact,
+        maintenance.auto_tag,
+        maintenance.expire,
+        maintenance.maintain,
     ),
-    "Check and mend": (upkeep.verify, versions.tag, versions.rollback),
+    "Check and mend": (maintenance.verify, versions.tag, versions.rollback),
     "Look after a sync": (ingest.preflight, ingest.poll, ingest.reconcile, ingest.remove_sync),
 }
 _EXAMPLES = """

@@ -17,10 +17,10 @@ from lakehouse_assets.cli.arguments import (
     existing,
 )
 from lakehouse_assets.cli.browse import kind_of
-from lakehouse_assets.cli.duties import Duty, outcome
 from lakehouse_assets.cli.output import Format
 from lakehouse_assets.cli.progress import Meter
 from lakehouse_assets.cli.report import Record
+from lakehouse_assets.cli.table_loop import TableLoop, outcome
 from storage_core.errors import LakehouseError
 
 if TYPE_CHECKING:
@@ -84,8 +84,8 @@ def refresh(
         }
 
     ordered = [name for name in TopologicalSorter(inputs).static_order() if name in inputs]
-    duty = Duty("Refreshing", ("action", "rows_written", "rows_deleted", "snapshot", "reason"), work)
-    duty.perform(ordered, output, dry_run=dry_run)
+    loop = TableLoop("Refreshing", ("action", "rows_written", "rows_deleted", "snapshot", "reason"), work)
+    loop.run(ordered, output, dry_run=dry_run)
 
 
 def reindex(
@@ -143,8 +143,8 @@ def reindex(
             "reason": done.reason,
         }
 
-    duty = Duty("Indexing", ("of", "lag_seconds", "action", "rows_written", "snapshot", "reason"), work)
-    duty.perform(tables if of and tables else _of_kind(catalog, tables, "index"), output, dry_run=dry_run)
+    loop = TableLoop("Indexing", ("of", "lag_seconds", "action", "rows_written", "snapshot", "reason"), work)
+    loop.run(tables if of and tables else _of_kind(catalog, tables, "index"), output, dry_run=dry_run)
 
 
 def _of_kind(catalog: "Catalog", given: list[str] | None, kind: str) -> list[str]:

@@ -25,10 +25,10 @@ from lakehouse_assets.cli.arguments import (
     repeated,
 )
 from lakehouse_assets.cli.browse import describe_columns, kind_of
-from lakehouse_assets.cli.duties import outcome
 from lakehouse_assets.cli.output import Format, complain, counted
 from lakehouse_assets.cli.progress import working
 from lakehouse_assets.cli.report import report
+from lakehouse_assets.cli.table_loop import outcome
 from storage_core.errors import InvalidInput, SnapshotExpired, Unavailable, about
 
 if TYPE_CHECKING:

@@ -78,7 +78,7 @@ delays = lh.materialized_table(
 
 by_plane = lh.lookup_index("idx.flights_by_plane", table="ods.flights", columns=["tailnum"])
 
-# Far more eager than a real project would be, so that each duty has work within the first minute.
+# Far more eager than a real project would be, so that each job has work within the first minute.
 upkeep = lh.maintenance("upkeep", compact_at=2, keep_snapshots="1s", tags=lh.Tags(every="day", keep=7))
 
 settings = {"spark.sql.shuffle.partitions": "2"}

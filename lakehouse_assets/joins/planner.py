@@ -16,7 +16,7 @@ from lakehouse_assets.index.entries import Entries, Unusable, entries_at
 from lakehouse_assets.joins import arguments
 from lakehouse_assets.joins.arguments import Names
 from lakehouse_assets.joins.partitioner import placed
-from lakehouse_assets.joins.probe import Keys, Probe, Source
+from lakehouse_assets.joins.probe import Keys, Probe, Searchable
 from lakehouse_assets.spark import read
 from lakehouse_assets.spark.types import to_spark_schema
 from lakehouse_assets.spark.worker import map_in_arrow
@@ -151,7 +151,7 @@ class _Frame:
         return cls(df.selectExpr("*", *casts) if casts else df, fields, len(given), keys, left, shuffle)
 
     def looked_up(
-        self, view: View, source: Callable[[], Source], columns: Sequence[str], names: Sequence[str] = ()
+        self, view: View, source: Callable[[], Searchable], columns: Sequence[str], names: Sequence[str] = ()
     ) -> "_Frame":
         """The facts with some columns of their matches: the keys of the next lookup, or the final `names`."""
         fields = _numbered(

@@ -16,7 +16,7 @@ from storage_core.types.values import contiguous
 _ROUND_BYTES = 32 * 2**20
 
 
-class Source(Protocol):
+class Searchable(Protocol):
     """A table by its key, or an index by its columns."""
 
     def find(self, keys: pa.Table, /, *, cache: bool | None, threads: bool = True) -> Matches:
@@ -54,7 +54,7 @@ class Probe:
     left: bool
     rows: int
 
-    def __call__(self, source: Source, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def __call__(self, source: Searchable, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for facts in rounds(batches, self.rows):
             valid, keys = self.keys.of(facts)
             first = find_keys(keys.columns, keys.columns)

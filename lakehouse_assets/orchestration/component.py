@@ -12,7 +12,6 @@ from lakehouse_assets import fields
 from lakehouse_assets.orchestration.assets.external import external_table
 from lakehouse_assets.orchestration.assets.index import lookup_index
 from lakehouse_assets.orchestration.assets.materialized import materialized_table
-from lakehouse_assets.orchestration.assets.specs import declaring
 from lakehouse_assets.orchestration.assets.sync import cdc_sync
 from lakehouse_assets.orchestration.assets.table import table
 from lakehouse_assets.orchestration.declarations import Discover, In, Table
@@ -32,6 +31,7 @@ from lakehouse_assets.orchestration.models import (
     TableModel,
 )
 from lakehouse_assets.orchestration.resource import Lakehouse
+from lakehouse_assets.orchestration.specs import declaring
 from storage_core.errors import about
 
 _CLOCKS = {

@@ -8,7 +8,6 @@ import sqlglot
 from lakehouse_assets import cdc, fields
 from lakehouse_assets.orchestration.partitions import Columns
 
-# These travel to executors, which would import Dagster to unpickle a class of this module.
 # Aliases, not subclasses: they are pickled for executors, which must not have to import Dagster.
 Table = cdc.TableSpec
 Discover = cdc.Discover

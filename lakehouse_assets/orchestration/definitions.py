@@ -8,11 +8,12 @@ import dagster as dg
 
 from lakehouse_assets import fields
 from lakehouse_assets.cdc.spec import Routes
-from lakehouse_assets.orchestration.assets import specs
+from lakehouse_assets.orchestration import specs
 from lakehouse_assets.orchestration.assets.discovered import after_their_syncs, discovered_inputs
 from lakehouse_assets.orchestration.assets.feeds import Joined, joined_table
 from lakehouse_assets.orchestration.assets.index import Lookup
 from lakehouse_assets.orchestration.assets.materialized import Materialized
+from lakehouse_assets.orchestration.assets.multi_asset import declaration_of
 from lakehouse_assets.orchestration.automation.ingest import ingestion
 from lakehouse_assets.orchestration.automation.materialize import materializing
 from lakehouse_assets.orchestration.automation.refresh import refreshing
@@ -23,7 +24,7 @@ from lakehouse_assets.orchestration.io_manager import check_inputs, default_io_m
 from lakehouse_assets.orchestration.maintenance.automation import maintenance_definitions
 from lakehouse_assets.orchestration.maintenance.policy import MaintenanceSpec, Scope
 from lakehouse_assets.orchestration.resource import RESOURCE_KEY, Lakehouse
-from lakehouse_assets.orchestration.steps.derive import Derived
+from lakehouse_assets.orchestration.steps.derived_table import Derived
 from lakehouse_assets.orchestration.steps.ingest import Sync
 from storage_core import InvalidInput
 
@@ -111,7 +112,7 @@ def _flatten(declarations: Iterable[object]) -> Iterator[Declaration]:
 
 def _declared(assets: Iterable[Asset], kind: type[T]) -> Iterator[tuple[T, dg.AssetsDefinition]]:
     for one in assets:
-        if isinstance(one, dg.AssetsDefinition) and isinstance(found := specs.declaration_of(one), kind):
+        if isinstance(one, dg.AssetsDefinition) and isinstance(found := declaration_of(one), kind):
             yield found, one
 
 
@@ -160,7 +161,7 @@ def _is_watched(spec: dg.AssetSpec) -> bool:
 
 def _rewired(one: Asset, tables: Mapping[str, dg.AssetSpec]) -> Asset:
     """Inputs are named by table. Point each at the asset that holds it, whatever prefix its key has."""
-    declaration = specs.declaration_of(one) if isinstance(one, dg.AssetsDefinition) else None
+    declaration = declaration_of(one) if isinstance(one, dg.AssetsDefinition) else None
     if not isinstance(declaration, Derived | Lookup | Materialized) or not isinstance(
         one, dg.AssetsDefinition
     ):

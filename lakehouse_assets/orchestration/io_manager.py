@@ -10,7 +10,7 @@ import pyarrow as pa
 from pydantic import Field
 
 from lakehouse_assets import fields
-from lakehouse_assets.orchestration.assets import specs
+from lakehouse_assets.orchestration import specs
 from lakehouse_assets.orchestration.declarations import In
 from lakehouse_assets.orchestration.partitions import Layout
 from lakehouse_assets.orchestration.resource import RESOURCE_KEY, Lakehouse

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
 
-from lakehouse_assets.edition import UNFIT
+from lakehouse_assets.common.build import UNFIT
 from storage_core.errors import LakehouseError, Unavailable
 
 _LABEL = re.compile(r"\[lakehouse-error ([A-Za-z0-9+/=]+)\]")
@@ -17,7 +17,7 @@ _CHOOSE_PYTHON = "Name the executors' Python with spark.pyspark.python, or with 
 # What a failure may say of the executors' set-up, and what to make of it.
 _SET_UP = {
     rf"RuntimeError: ({UNFIT}.*)": r"\1",
-    r"No module named '(lakehouse_assets|storage_core)(\.edition)?'": (
+    r"No module named '(lakehouse_assets|storage_core)(\.common(\.build)?)?'": (
         "Spark's executors cannot import lakehouse-assets. Install the driver's version of it in their "
         "Python, or set spark.lakehouse.ship=true before Spark starts."
     ),

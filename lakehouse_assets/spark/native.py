@@ -14,11 +14,18 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql.functions import col
 
 from lakehouse_assets.spark.actions import session_settings
+from lakehouse_assets.spark.file_columns import (
+    FileColumn,
+    FileColumns,
+    as_shredded,
+    as_stored,
+    pruned,
+    type_of,
+)
+from lakehouse_assets.spark.file_urls import hadoop_urls
 from lakehouse_assets.spark.filters import filter_sql
-from lakehouse_assets.spark.marks import Marks
-from lakehouse_assets.spark.reach import hadoop_urls
+from lakehouse_assets.spark.row_masks import RowMasks
 from lakehouse_assets.spark.session import is_classic
-from lakehouse_assets.spark.stored import Source, Stored, as_shredded, as_stored, pruned, type_of
 from lakehouse_assets.spark.types import sql_type, to_spark_schema
 from storage_core.datafiles.paths import Path
 from storage_core.errors import Unavailable
@@ -28,8 +35,8 @@ from storage_core.read.scan import Scan
 from storage_core.read.splits import Split
 from storage_core.types.datatypes import FLOATS, Field, Type, arrow_schema
 
-# Marking superseded records is a job of its own. Arrow merges fewer values than this in the time it takes.
-MIN_MARKED_VALUES = 2**23
+# Masking superseded records is a job of its own. Arrow merges fewer values than this in the time it takes.
+MIN_MASKED_VALUES = 2**23
 
 _OPTIONS = {
     "__globPaths__": "false",
@@ -57,13 +64,13 @@ def native_frames(spark: SparkSession, scan: Scan) -> tuple[list[DataFrame], lis
     condition = filter_sql(scan.filter, names) if scan.filter else "true"
     if not condition:
         return [], list(scan.splits)
-    marks = Marks(reader)
-    groups, others = _choose(spark, scan, reads, marks)
-    is_row = cache(marks.is_row)
+    masks = RowMasks(reader)
+    groups, others = _choose(spark, scan, reads, masks)
+    is_row = cache(masks.is_row)
     frames = []
-    for (stored, marked), urls in groups.items():
+    for (stored, masked), urls in groups.items():
         df = _load(spark, pruned([source for source in stored if source]), urls)
-        if marked:
+        if masked:
             df = df.where(is_row(spark))
         if inner := {f"v{i}": _inside(source) for i, source in enumerate(stored) if source and source.names}:
             df = df.withColumns(inner)
@@ -79,15 +86,15 @@ def native_frames(spark: SparkSession, scan: Scan) -> tuple[list[DataFrame], lis
 
 
 def _choose(
-    spark: SparkSession, scan: Scan, reads: Sequence[str | Path], marks: Marks
-) -> tuple[dict[tuple[Stored, bool], list[str]], list[Split]]:
-    """Files' URLs, grouped by how they store the columns and by having marks, and the remaining splits."""
-    groups: dict[tuple[Stored, bool], list[str]] = defaultdict(list)
-    reader, others, merges = scan.reader, [], _worth_marking(scan, reads)
+    spark: SparkSession, scan: Scan, reads: Sequence[str | Path], masks: RowMasks
+) -> tuple[dict[tuple[FileColumns, bool], list[str]], list[Split]]:
+    """Files' URLs, grouped by how they store the columns and by having masks, and the remaining splits."""
+    groups: dict[tuple[FileColumns, bool], list[str]] = defaultdict(list)
+    reader, others, merges = scan.reader, [], _worth_masking(scan, reads)
     variants = any(type_of(scan, r).holds("VARIANT") or (isinstance(r, Path) and r.in_variant) for r in reads)
-    by_schema: dict[int, Stored | None] = {}
+    by_schema: dict[int, FileColumns | None] = {}
 
-    def in_file(split: Split, file: DataFile) -> Stored | None:
+    def in_file(split: Split, file: DataFile) -> FileColumns | None:
         if file.schema_id not in by_schema:
             by_schema[file.schema_id] = as_stored(scan, reads, reader.file_schema(file))
         stored = by_schema[file.schema_id]
@@ -96,39 +103,39 @@ def _choose(
     fitting = [split for split in scan.splits if merges or not split.needs_merge]
     sizes = {reader.path(split, file): file.size for split in fitting for file in split.files}
     urls = hadoop_urls(spark, reader.view.layout.store, sizes)
-    taken: list[tuple[Split, bool, list[Stored], list[str]]] = []
+    taken: list[tuple[Split, bool, list[FileColumns], list[str]]] = []
     for split in scan.splits:
         paths = [reader.path(split, file) for file in split.files]
         if not all(path in urls for path in paths):
             others.append(split)
         elif reader.may_hold(split):
             found = [stored for file in split.files if (stored := in_file(split, file))]
-            marked = split.needs_merge or bool(split.vectors)
-            if len(found) == len(paths) and (not marked or marks.admit(split)):
-                taken.append((split, marked, found, paths))
+            masked = split.needs_merge or bool(split.vectors)
+            if len(found) == len(paths) and (not masked or masks.admit(split)):
+                taken.append((split, masked, found, paths))
             else:
                 others.append(split)
-    # A union of two scans copies every row, which costs more than giving a few clean files blank marks.
-    few = sum(file.rows for split, marked, *_ in taken if not marked for file in split.files) <= marks.records
-    for split, marked, found, paths in taken:
-        has_marks = marked or (few and marks.admit(split))
+    # A union of two scans copies every row, which costs more than giving a few clean files blank masks.
+    few = sum(file.rows for split, masked, *_ in taken if not masked for file in split.files) <= masks.records
+    for split, masked, found, paths in taken:
+        has_masks = masked or (few and masks.admit(split))
         for stored, path in zip(found, paths, strict=True):
-            groups[stored, has_marks].append(urls[path])
+            groups[stored, has_masks].append(urls[path])
     return groups, others
 
 
-def _worth_marking(scan: Scan, reads: Sequence[str | Path]) -> bool:
-    """Whether the splits that need merging are read sooner by marking their superseded records."""
+def _worth_masking(scan: Scan, reads: Sequence[str | Path]) -> bool:
+    """Whether the splits that need merging are read sooner by masking their superseded records."""
     schema = scan.table_schema
     if not schema.primary_key or not keeps_whole_rows(schema):
         return False
     if scan.filter and scan.filter.choices(schema.key[0]) is not None:
         return False  # A few keys are in a few row groups.
     records = sum(file.rows for split in scan.splits if split.needs_merge for file in split.files)
-    return records * len(set(reads) - set(schema.key)) >= MIN_MARKED_VALUES
+    return records * len(set(reads) - set(schema.key)) >= MIN_MASKED_VALUES
 
 
-def _inside(source: Source) -> Column:
+def _inside(source: FileColumn) -> Column:
     return reduce(lambda row, name: row.getField(name), source.names, col(f"f{source.column.id}"))
 
 
@@ -145,7 +152,7 @@ def _load(spark: SparkSession, stored: Sequence[Field], urls: Sequence[str]) -> 
     return df.toDF(*(f"f{field.id}" for field in stored))
 
 
-def _column(old: Source | None, number: int, new: Type) -> str:
+def _column(old: FileColumn | None, number: int, new: Type) -> str:
     if old is None:
         return f"CAST(NULL AS {sql_type(new.arrow)})"
     value = f"v{number}" if old.names else f"f{old.column.id}"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pyspark.sql import SparkSession
 
-from lakehouse_assets import edition
+from lakehouse_assets.common import build
 from lakehouse_assets.spark.session import is_classic, is_local, setting
 
 SHIP = "spark.lakehouse.ship"
@@ -46,8 +46,8 @@ def _archive() -> tuple[object, Path]:
     Equal code gives equal bytes, which Spark demands of a name that is added twice.
     """
     folder = tempfile.TemporaryDirectory(prefix="lakehouse-code-")
-    path = Path(folder.name, f"lakehouse-assets-{edition.here().digest[:16]}.zip")
+    path = Path(folder.name, f"lakehouse-assets-{build.here().digest[:16]}.zip")
     with zipfile.ZipFile(path, "w") as archive:
-        for name, text in edition.sources():
+        for name, text in build.sources():
             archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED, compresslevel=1)
     return folder, path

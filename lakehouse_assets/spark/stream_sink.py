@@ -5,14 +5,11 @@ from pyspark.sql.streaming.readwriter import DataStreamWriter
 
 from lakehouse_assets.spark.package_archive import ship
 from lakehouse_assets.spark.session import is_classic
+from lakehouse_assets.spark.stream_ids import QUERY_ID, stream_commit_id
 from lakehouse_assets.spark.writer import write
 from storage_core import Catalog, Table
 from storage_core.engine import plan_write
 from storage_core.errors import InvalidInput, Unsupported
-from storage_core.history.carried import CommitId
-
-# A local property of the stream's thread and of its tasks. It is stored in the checkpoint, and made with it.
-QUERY_ID = "sql.streaming.queryId"
 
 
 def write_stream(df: DataFrame, table: Table, *, overwrite: bool = False) -> DataStreamWriter:
@@ -50,10 +47,3 @@ def register_format(spark: SparkSession, name: str, catalog: Catalog) -> None:
     ship(spark)
     members = {"catalog": catalog, "name": classmethod(lambda _: name)}
     spark.dataSource.register(type("BoundSource", (DefaultSource,), members))
-
-
-def stream_commit_id(query: str | None, batch: int) -> CommitId:
-    """A new checkpoint is a new query, so its batch 0 is not taken for a replay of the old one's."""
-    if not query:
-        raise Unsupported("This Spark does not name the running query, so a replay would double its rows.")
-    return f"stream-{query}", batch

@@ -13,7 +13,7 @@ from pyspark import cloudpickle
 from pyspark.sql import DataFrame
 from pyspark.sql.types import StructType
 
-from lakehouse_assets import edition
+from lakehouse_assets.common import build
 from lakehouse_assets.spark.failures import labelled
 from lakehouse_assets.spark.package_archive import ship
 
@@ -28,10 +28,10 @@ def map_in_arrow(df: DataFrame, step: Step, schema: StructType | str) -> DataFra
     The step is unpickled only after that check, since another version may lack the classes that it holds.
     """
     ship(df.sparkSession)
-    driver, packed = tuple(edition.here()), cloudpickle.dumps(step)  # type: ignore[no-untyped-call]
+    driver, packed = tuple(build.here()), cloudpickle.dumps(step)  # type: ignore[no-untyped-call]
 
     def checked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        from lakehouse_assets.edition import require
+        from lakehouse_assets.common.build import require
 
         require(*driver)
         from lakehouse_assets.spark.worker import task_scope  # noqa: PLW0406 - only once it is known to fit

@@ -28,7 +28,7 @@ import dagster as dg
 from pydantic import BaseModel
 
 from lakehouse_assets.orchestration.declarations import In, selected
-from lakehouse_assets.orchestration.steps.derive import HELPERS
+from lakehouse_assets.orchestration.steps.derived_table import HELPERS
 
 Name = tuple[str, ...]  # a dotted name's parts
 
@@ -71,7 +71,7 @@ class _Module(NamedTuple):
     package: str
 
 
-class _Source(NamedTuple):
+class _SourceFile(NamedTuple):
     """A module's statements by the names that they set, its imports, and its functions by first line."""
 
     statements: dict[str, list[ast.stmt]]
@@ -211,7 +211,7 @@ def _locals_around(code: CodeType) -> dict[str, Any]:
     return dict(frame.f_locals) if frame and frame.f_code.co_flags & inspect.CO_NEWLOCALS else {}
 
 
-def _bindings(source: _Source, inner: ast.AST, variable: str) -> tuple[bool, list[ast.AST]]:
+def _bindings(source: _SourceFile, inner: ast.AST, variable: str) -> tuple[bool, list[ast.AST]]:
     """Whether the functions around `inner` take this variable as an argument, and their assignments to it."""
     line = getattr(inner, "lineno", 0)
     around = [
@@ -228,14 +228,14 @@ def _bindings(source: _Source, inner: ast.AST, variable: str) -> tuple[bool, lis
     ]
 
 
-def _source(module: _Module) -> _Source:
+def _source(module: _Module) -> _SourceFile:
     linecache.checkcache(module.file)
     return _parsed("".join(linecache.getlines(module.file)))
 
 
 @lru_cache(maxsize=128)
-def _parsed(text: str) -> _Source:
-    found = _Source(defaultdict(list), defaultdict(list), defaultdict(list))
+def _parsed(text: str) -> _SourceFile:
+    found = _SourceFile(defaultdict(list), defaultdict(list), defaultdict(list))
     try:
         tree = ast.parse(text)
     except (SyntaxError, ValueError):

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import dagster as dg
 
 from lakehouse_assets import cdc
-from lakehouse_assets.orchestration.assets import specs
+from lakehouse_assets.orchestration import specs
+from lakehouse_assets.orchestration.assets.multi_asset import declaration_of
 from lakehouse_assets.orchestration.steps.ingest import DISCOVERS, Sync
 
 Asset = dg.AssetsDefinition | dg.AssetSpec
@@ -28,7 +29,7 @@ def discovered_inputs(assets: Sequence[Asset], tables: Mapping[str, dg.AssetSpec
     syncs = [
         (sync, spec.key)
         for one in definitions
-        if isinstance(sync := specs.declaration_of(one), Sync)
+        if isinstance(sync := declaration_of(one), Sync)
         for spec in one.specs
         if DISCOVERS in spec.metadata
     ]
@@ -84,7 +85,7 @@ def _waiting(one: Asset, syncs: Mapping[dg.AssetKey, list[dg.AssetKey]]) -> Asse
 
 
 def _inputs(assets: dg.AssetsDefinition) -> Iterator[tuple[str, dg.AssetKey]]:
-    declared = getattr(specs.declaration_of(assets), "input_keys", {})
+    declared = getattr(declaration_of(assets), "input_keys", {})
     yield from declared.items()
     others = set(assets.dependency_keys) - set(declared.values())
     yield from ((specs.table_of(key, {}), key) for key in sorted(others) if len(key.path) > 1)

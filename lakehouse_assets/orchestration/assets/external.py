@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import dagster as dg
 
 from lakehouse_assets import fields
-from lakehouse_assets.orchestration.assets import specs
+from lakehouse_assets.orchestration import specs
 
 
 def external_table(

@@ -7,9 +7,10 @@ from typing import Any
 import dagster as dg
 
 from lakehouse_assets import fields
-from lakehouse_assets.orchestration.assets import specs
+from lakehouse_assets.orchestration import specs
+from lakehouse_assets.orchestration.assets.multi_asset import assets_definition
 from lakehouse_assets.orchestration.steps import report
-from lakehouse_assets.orchestration.steps.derive import Derived
+from lakehouse_assets.orchestration.steps.derived_table import Derived
 from storage_core import NotFound
 
 
@@ -57,6 +58,4 @@ def joined_table(feeds: Sequence[tuple[Derived, dg.AssetSpec]]) -> dg.AssetsDefi
         code_version="1",
     )
     with specs.declaring(name):
-        return specs.assets_definition(
-            compute, Joined(name), [spec], options, name=key.to_python_identifier()
-        )
+        return assets_definition(compute, Joined(name), [spec], options, name=key.to_python_identifier())

@@ -8,7 +8,8 @@ from typing import Any, Unpack
 import dagster as dg
 
 from lakehouse_assets import fields, index
-from lakehouse_assets.orchestration.assets import specs
+from lakehouse_assets.orchestration import specs
+from lakehouse_assets.orchestration.assets.multi_asset import assets_definition
 from lakehouse_assets.orchestration.steps import checks, report
 from lakehouse_assets.orchestration.steps.pulse import pulse
 
@@ -87,7 +88,7 @@ def lookup_index(
             or f"Finds rows of {table} by {', '.join(declared.columns)}.",
             code_version=",".join(declared.columns),
         )
-        return specs.assets_definition(
+        return assets_definition(
             compute,
             Lookup(declared, {table: source}, limit, automatic=not common.get("automation_condition")),
             [spec],

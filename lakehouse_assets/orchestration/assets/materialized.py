@@ -9,7 +9,8 @@ from typing import Any, Unpack
 import dagster as dg
 
 from lakehouse_assets import fields
-from lakehouse_assets.orchestration.assets import specs
+from lakehouse_assets.orchestration import specs
+from lakehouse_assets.orchestration.assets.multi_asset import assets_definition
 from lakehouse_assets.orchestration.steps import checks, report
 from lakehouse_assets.orchestration.steps.pulse import pulse
 from lakehouse_assets.sql.create import Definition
@@ -126,7 +127,7 @@ def materialized_table(
             description=common.get("description"),
             code_version=stored.fingerprint,
         )
-        return specs.assets_definition(
+        return assets_definition(
             compute,
             declared,
             [spec],

@@ -10,7 +10,8 @@ from lakehouse_assets import cdc, fields
 from lakehouse_assets.cdc.api import check_source
 from lakehouse_assets.cdc.spec import declared_fields
 from lakehouse_assets.clients import address
-from lakehouse_assets.orchestration.assets import specs
+from lakehouse_assets.orchestration import specs
+from lakehouse_assets.orchestration.assets.multi_asset import assets_definition
 from lakehouse_assets.orchestration.steps import checks, report
 from lakehouse_assets.orchestration.steps.ingest import DISCOVERS, Sync, ingest
 from storage_core.errors import about
@@ -112,7 +113,7 @@ def cdc_sync(
         if discover:
             found.append(_discovered_spec(sync, common))
             check_specs += checks.specs_for(found[-1].key, shared)
-        return specs.assets_definition(
+        return assets_definition(
             *(compute, sync, found, common),
             name=f"{name}_sync",
             check_specs=check_specs,

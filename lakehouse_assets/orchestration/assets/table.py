@@ -8,15 +8,17 @@ import dagster as dg
 import pyarrow as pa
 
 from lakehouse_assets import fields
-from lakehouse_assets.orchestration.assets import specs
+from lakehouse_assets.orchestration import specs
 from lakehouse_assets.orchestration.assets.code_version import fingerprint
+from lakehouse_assets.orchestration.assets.multi_asset import assets_definition
 from lakehouse_assets.orchestration.assets.signature import parameters_of
 from lakehouse_assets.orchestration.conditions import data_changed
 from lakehouse_assets.orchestration.declarations import In
 from lakehouse_assets.orchestration.partitions import Columns, Layout, time_dimension
 from lakehouse_assets.orchestration.steps import checks as built_in
 from lakehouse_assets.orchestration.steps import report
-from lakehouse_assets.orchestration.steps.derive import Check, Derived, derive
+from lakehouse_assets.orchestration.steps.derive import derive
+from lakehouse_assets.orchestration.steps.derived_table import Check, Derived
 from lakehouse_assets.orchestration.steps.target import Mode, Target
 from storage_core.errors import suggest
 
@@ -168,7 +170,7 @@ def _asset(derived: Derived, spec: dg.AssetSpec, options: specs.AssetOptions) ->
         for name, check in derived.checks.items()
     ]
     standard = ["schema_drift", "small_files", *derived.partition_checks]
-    return specs.assets_definition(
+    return assets_definition(
         compute,
         derived,
         [spec],

@@ -1,1 +1,4 @@
-"""Sensors. They decide from what the tables record, start no JVM, and treat cursors as hints."""
+"""The sensors and schedules that launch runs.
+
+They decide from what the tables record and start no JVM. A cursor is only a hint that saves work.
+"""

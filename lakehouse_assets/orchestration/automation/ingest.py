@@ -1,4 +1,4 @@
-"""Ingest when the source has news."""
+"""The job and the sensor of a sync, which launch a run when the source has new changes."""
 
 import threading
 from concurrent.futures import Future, wait
@@ -10,8 +10,8 @@ import dagster as dg
 from lakehouse_assets import cdc, fields
 from lakehouse_assets.cdc.spec import UNDECLARED
 from lakehouse_assets.orchestration.automation import audit
-from lakehouse_assets.orchestration.automation.duty import LONGEST_WAIT
 from lakehouse_assets.orchestration.automation.tick import Pace, Tick, asset_job, sensor
+from lakehouse_assets.orchestration.run_history import LONGEST_WAIT
 from lakehouse_assets.orchestration.steps import checks, ingest
 from lakehouse_assets.orchestration.steps.ingest import Sync
 from storage_core import Catalog

@@ -1,4 +1,4 @@
-"""What one evaluation of a sensor gathers: runs, events, and the reasons for what it did not do."""
+"""One evaluation of a sensor: the runs and events that it asks for, and its reasons for skipping."""
 
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -12,15 +12,15 @@ import dagster as dg
 import msgspec
 
 from lakehouse_assets import fields
-from lakehouse_assets.orchestration.assets import specs
-from lakehouse_assets.orchestration.automation.duty import (
-    DUTY_TAG,
+from lakehouse_assets.orchestration import specs
+from lakehouse_assets.orchestration.resource import RESOURCE_KEY, Lakehouse
+from lakehouse_assets.orchestration.run_history import (
+    LAUNCHED_FOR_TAG,
     LONGEST_WAIT,
     Circumstances,
     Runs,
     circumstance_tags,
 )
-from lakehouse_assets.orchestration.resource import RESOURCE_KEY, Lakehouse
 from lakehouse_assets.orchestration.steps import report
 from lakehouse_assets.orchestration.steps.redaction import redacted
 from storage_core import LakehouseError, Table
@@ -153,7 +153,7 @@ class Tick(Generic[State]):
             for key in request.get("asset_selection", ())
             if key in self._circumstances
         ]
-        tags = {DUTY_TAG: job, **circumstance_tags(known), **(tags or {})}
+        tags = {LAUNCHED_FOR_TAG: job, **circumstance_tags(known), **(tags or {})}
         self._requests.append(dg.RunRequest(job_name=job, tags=tags, **request))
 
     def check(self, key: dg.AssetKey, result: dg.AssetCheckResult) -> None:
@@ -235,7 +235,7 @@ def schedule(
         runs = Runs(context)
         if reason := runs.writing(asset) if asset else runs.in_flight(job.name):
             return dg.SkipReason(reason)
-        return dg.RunRequest(asset_selection=[asset] if asset else None, tags={DUTY_TAG: job.name})
+        return dg.RunRequest(asset_selection=[asset] if asset else None, tags={LAUNCHED_FOR_TAG: job.name})
 
     return dg.ScheduleDefinition(
         name=name,

@@ -12,7 +12,7 @@ import dagster as dg
 from lakehouse_assets import fields
 from lakehouse_assets.cdc.sink.messages.offsets import HEAD
 from lakehouse_assets.fields import matches
-from lakehouse_assets.orchestration.assets.specs import check_cron
+from lakehouse_assets.orchestration.specs import check_cron
 from storage_core import Catalog, Corrupt, InvalidInput, NotFound, Table
 from storage_core.engine import COMPACT_AT, TAG_PERIODS, Policy, TagSchedule
 from storage_core.errors import suggest

@@ -1,92 +1,28 @@
 """The step of an `@lh.table`: read the inputs, call the function, check the result, commit it."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import dagster as dg
 
-from lakehouse_assets.orchestration.assets import specs
-from lakehouse_assets.orchestration.automation import duty
-from lakehouse_assets.orchestration.automation.duty import DUTY_TAG
-from lakehouse_assets.orchestration.automation.repair import Repair
+from lakehouse_assets.orchestration import run_history, specs
 from lakehouse_assets.orchestration.declarations import In
 from lakehouse_assets.orchestration.partitions import time_dimension
+from lakehouse_assets.orchestration.run_history import LAUNCHED_FOR_TAG
 from lakehouse_assets.orchestration.steps import checks, expiry, frames, publish, report, staleness
+from lakehouse_assets.orchestration.steps.derived_table import Derived
 from lakehouse_assets.orchestration.steps.inputs import Reads, window_of
-from lakehouse_assets.orchestration.steps.ledger import WHOLE, Ledger, Write
+from lakehouse_assets.orchestration.steps.ledger import WHOLE, Ledger
 from lakehouse_assets.orchestration.steps.pulse import pulse
+from lakehouse_assets.orchestration.steps.repair import Repair
 from lakehouse_assets.orchestration.steps.session import borrowed
-from lakehouse_assets.orchestration.steps.target import Target
 from lakehouse_assets.positions import Seen
 from storage_core import CommitConflict, InvalidInput
 
-Check = Callable[[Any], bool | dg.AssetCheckResult]
-
-HELPERS = "+helpers."  # In a code version, it joins the hash of the function to that of what it uses.
-
 _ATTEMPTS = 3
-
-
-@dataclass(frozen=True, kw_only=True)
-class Derived:
-    """A table that a function computes from other tables."""
-
-    target: Target
-    function: Callable[..., Any]
-    ins: Mapping[str, In]
-    kinds: Mapping[str, frames.Kind]
-    extras: Mapping[str, str]  # Parameters that take "context", "spark" or a resource.
-    input_keys: Mapping[str, dg.AssetKey]
-    checks: Mapping[str, Check]
-    engine: str
-    code: str
-    automatic: bool
-    repairs: bool  # Whether the sensor reruns the partitions that changes touch.
-    repair_late: timedelta | None
-    freshness: timedelta | None
-    backfill_policy: dg.BackfillPolicy | None
-
-    @property
-    def sources(self) -> list[str]:
-        return list(self.input_keys)
-
-    @property
-    def partition_checks(self) -> list[str]:
-        """The names of the checks that tell of its stale partitions."""
-        if self.target.partitions_def is None or not self.ins:
-            return []
-        return ["late_changes", *(["stale_partitions"] if self.target.repeatable else [])]
-
-    def current_codes(self, written: Collection[str | None], instance: dg.DagsterInstance) -> set[str]:
-        """The code versions that stand for today's code, among those of some writes.
-
-        An earlier release hashed the function without its helpers. They are taken to be as first seen here.
-        """
-        own, _, helpers = self.code.rpartition(HELPERS)
-        if not helpers or not own or own not in written:
-            return {self.code}
-        storage, slot = instance.daemon_cursor_storage, f"lakehouse/helpers/{self.target.label}/{own}"
-        if (first := storage.get_cursor_values({slot}).get(slot)) is None:
-            storage.set_cursor_values({slot: (first := helpers)})
-        return {self.code, own} if first == helpers else {self.code}
-
-    def outdated(
-        self, last: Write | None, inputs: Mapping[str, Seen], instance: dg.DagsterInstance
-    ) -> str | None:
-        """Why a write no longer stands for these inputs and this code."""
-        if last is None:
-            return "it has not been computed"
-        for name, seen in inputs.items():
-            if last.inputs.get(name, Seen()).data_version != seen.data_version:
-                return f"{name} has changed"
-        if self.target.repeatable and last.code not in self.current_codes([last.code], instance):
-            return "its code has changed"
-        return None
 
 
 def derive(table: Derived, context: dg.AssetExecutionContext) -> Iterator[Any]:
@@ -109,7 +45,9 @@ def derive(table: Derived, context: dg.AssetExecutionContext) -> Iterator[Any]:
             raise dg.Failure(
                 f"{target.table}: the result failed {failed}, so nothing was committed.", allow_retries=False
             )
-        if done.table is None and DUTY_TAG in context.run.tags:  # The sensor would ask again for ever.
+        if (
+            done.table is None and LAUNCHED_FOR_TAG in context.run.tags
+        ):  # The sensor would ask again for ever.
             raise InvalidInput(
                 f"{target.table}: an empty, untyped result cannot create the table. Declare `schema`."
             )
@@ -139,7 +77,7 @@ def _stale(
             if None in windows:
                 head = Seen.latest(source := reads.catalog.table(name))
                 whole[name] = (head, expiry.examine(source, head))
-        outdated, due = staleness.outdated_partitions(table, ledger, whole, instance, duty.now())
+        outdated, due = staleness.outdated_partitions(table, ledger, whole, instance, run_history.now())
         yield checks.stale_partitions(outdated - due)
 
 
@@ -180,7 +118,7 @@ class _Step:
             reads.pin(name)
         self._check_nothing_expired()
         # A sensor launches a whole chain of tables before it can know that the first will change.
-        written, by_sensor = reads.ledger(target).by_key(), DUTY_TAG in self.context.run.tags
+        written, by_sensor = reads.ledger(target).by_key(), LAUNCHED_FOR_TAG in self.context.run.tags
         if (
             by_sensor
             and table.automatic
@@ -230,7 +168,7 @@ class _Step:
                     "was committed. The sensor will ask again for the partitions that have lost none."
                 )
         elif target.mode == "overwrite" and target.partitions_def and expiry.REPLACE_TAG not in tags:
-            repair = Repair(table, self.reads.ledger(target), context.instance, duty.now(), math.inf)
+            repair = Repair(table, self.reads.ledger(target), context.instance, run_history.now(), math.inf)
             graph = context.job_def.asset_layer.asset_graph
             for name, windows in staleness.windows_of(
                 table, context.asset_key, graph, context.instance

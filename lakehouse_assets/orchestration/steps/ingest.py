@@ -11,7 +11,7 @@ from lakehouse_assets import cdc, fields
 from lakehouse_assets.cdc.sink.databases.state import Stored
 from lakehouse_assets.cdc.spec import UNDECLARED
 from lakehouse_assets.clients.address import Address
-from lakehouse_assets.orchestration.assets import specs
+from lakehouse_assets.orchestration import specs
 from lakehouse_assets.orchestration.resource import Lakehouse, from_environment
 from lakehouse_assets.orchestration.steps import checks, report
 from lakehouse_assets.orchestration.steps.pulse import pulse

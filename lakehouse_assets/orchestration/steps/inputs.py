@@ -10,7 +10,7 @@ from typing import Any
 import dagster as dg
 import pyarrow as pa
 
-from lakehouse_assets.orchestration.assets import specs
+from lakehouse_assets.orchestration import specs
 from lakehouse_assets.orchestration.declarations import In, selected
 from lakehouse_assets.orchestration.partitions import Layout
 from lakehouse_assets.orchestration.resource import Lakehouse

@@ -1,4 +1,4 @@
-"""Signs of life from a long step."""
+"""Logging at intervals during a long step, so that sensors can tell a busy run from a dead one."""
 
 import sys
 import threading

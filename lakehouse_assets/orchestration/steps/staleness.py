@@ -4,19 +4,17 @@ What the tables cannot tell is noted in Dagster's instance, where the sensor and
 """
 
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import dagster as dg
 import msgspec
 
-from lakehouse_assets.orchestration.automation import ranges
+from lakehouse_assets.orchestration.steps import ranges
+from lakehouse_assets.orchestration.steps.derived_table import Derived
 from lakehouse_assets.orchestration.steps.expiry import Expired
 from lakehouse_assets.orchestration.steps.inputs import Window, window_of
 from lakehouse_assets.orchestration.steps.ledger import Ledger
 from lakehouse_assets.positions import Seen
-
-if TYPE_CHECKING:
-    from lakehouse_assets.orchestration.steps.derive import Derived
 
 # The snapshot that a write must have read to hold the change, and perhaps the uuid of one that does not.
 _Note = int | tuple[int, str | None]
@@ -66,7 +64,7 @@ class LateChanges:
 
 
 def windows_of(
-    table: "Derived", key: dg.AssetKey, graph: Any, instance: dg.DagsterInstance
+    table: Derived, key: dg.AssetKey, graph: Any, instance: dg.DagsterInstance
 ) -> dict[str, list[Window | None]]:
     """How each input is read. None stands for all of it."""
     found: dict[str, list[Window | None]] = {}
@@ -81,7 +79,7 @@ def windows_of(
 
 
 def outdated_partitions(
-    table: "Derived",
+    table: Derived,
     ledger: Ledger,
     whole: Mapping[str, tuple[Seen, Expired | None]],
     instance: dg.DagsterInstance,

@@ -7,7 +7,7 @@ from functools import partial
 import pyarrow as pa
 from pyspark.sql.datasource import DataSourceReader, InputPartition
 
-from lakehouse_assets import edition
+from lakehouse_assets.common import build
 from lakehouse_assets.spark.bin_pack import in_turn, pack_splits
 from lakehouse_assets.spark.format.selection import Selection
 from lakehouse_assets.spark.frames import RowTask, as_declared
@@ -78,7 +78,7 @@ def as_partitions(tasks: Sequence[RowTask]) -> list[InputPartition]:
 
 
 def batches_of(partition: InputPartition | None, chosen: Selection) -> Iterator[pa.RecordBatch]:
-    edition.require(*chosen.driver)
+    build.require(*chosen.driver)
     # If there are no partitions, Spark asks for None, or in 4.3 for one that holds None.
     tasks = partition.value if partition else None
     with task_scope():

@@ -7,7 +7,7 @@ from typing import Self
 import pyarrow as pa
 from pyspark.sql.types import StructType
 
-from lakehouse_assets import edition
+from lakehouse_assets.common import build
 from lakehouse_assets.spark.format.options import Options
 from lakehouse_assets.spark.types import to_spark_schema
 from storage_core import Catalog, Table
@@ -28,7 +28,7 @@ class Selection:
     columns: list[str] | None
     changes: bool
     schema: pa.Schema
-    driver: tuple[object, ...]  # the edition of the code that plans
+    driver: tuple[object, ...]  # the build of the code that plans
 
     @property
     def spark_schema(self) -> StructType:
@@ -58,4 +58,4 @@ def select(given: Mapping[str, str], bound: Catalog | None) -> Selection:
             schema = change_schema(view.schema, chosen_columns(view.schema, columns))
         else:
             schema = plan_scan(View(view.schemas, view.schema, None), columns).schema
-    return Selection(options, table, view, columns, changes, schema, tuple(edition.here()))
+    return Selection(options, table, view, columns, changes, schema, tuple(build.here()))

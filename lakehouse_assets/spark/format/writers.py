@@ -12,10 +12,10 @@ from pyspark import TaskContext
 from pyspark.sql import datasource as ds
 from pyspark.sql.types import StructType
 
-from lakehouse_assets import edition
+from lakehouse_assets.common import build
 from lakehouse_assets.scratch import Scratch, Spilled
 from lakehouse_assets.spark.format.options import Options
-from lakehouse_assets.spark.stream_sink import QUERY_ID, stream_commit_id
+from lakehouse_assets.spark.stream_ids import QUERY_ID, stream_commit_id
 from lakehouse_assets.spark.types import from_spark_rows, meant_schema, to_arrow_schema
 from lakehouse_assets.spark.worker import task_scope
 from storage_core import Catalog, Table
@@ -48,10 +48,10 @@ class Sink:
     plan: WritePlan
     given: pa.Schema
     scratch: Scratch | None
-    driver: tuple[object, ...]  # the edition of the code that plans
+    driver: tuple[object, ...]  # the build of the code that plans
 
     def write(self, batches: Iterable[pa.RecordBatch]) -> Written:
-        edition.require(*self.driver)
+        build.require(*self.driver)
         context = TaskContext.get()
         assert context is not None
         done = Written(context.partitionId(), self.plan, context.getLocalProperty(QUERY_ID), self.scratch)
@@ -113,7 +113,7 @@ def sink(
         plan.check(meant_schema(columns, plan.schema.arrow, "UTC"))
     must_meet = plan.routing.mode == "keyed" or (plan.routing.mode == "fixed" and POSITION in columns.names)
     return Sink(
-        table, plan, columns, Scratch.create(store_of(catalog)) if must_meet else None, tuple(edition.here())
+        table, plan, columns, Scratch.create(store_of(catalog)) if must_meet else None, tuple(build.here())
     )
 
 

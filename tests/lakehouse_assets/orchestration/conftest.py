@@ -17,13 +17,13 @@ def feed(project):
 @pytest.fixture
 def later(monkeypatch):
     """Move the sensors' clock forward."""
-    from lakehouse_assets.orchestration.automation import duty
+    from lakehouse_assets.orchestration import run_history
 
-    real = duty.now
+    real = run_history.now
 
     def move(**span):
         from datetime import timedelta
 
-        monkeypatch.setattr(duty, "now", lambda: real() + timedelta(**span).total_seconds())
+        monkeypatch.setattr(run_history, "now", lambda: real() + timedelta(**span).total_seconds())
 
     return move

@@ -12,7 +12,7 @@ from datetime import UTC, date, datetime
 import pytest
 
 import lakehouse_assets as lh
-from lakehouse_assets.orchestration.steps.derive import HELPERS
+from lakehouse_assets.orchestration.steps.derived_table import HELPERS
 from tests.support.project import frame
 
 SENSOR = "lakehouse_refresh_sensor"

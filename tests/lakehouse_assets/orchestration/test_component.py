@@ -14,8 +14,8 @@ from dagster.components.core.package_entry import DG_PLUGIN_ENTRY_POINT_GROUP, g
 
 import lakehouse_assets as lh
 from lakehouse_assets.orchestration import models
-from lakehouse_assets.orchestration.assets.specs import AssetOptions
 from lakehouse_assets.orchestration.component import LakehouseScaffolder, LakehouseScaffoldParams
+from lakehouse_assets.orchestration.specs import AssetOptions
 from tests.support.changes import insert
 from tests.support.project import key
 

@@ -37,7 +37,7 @@ def spark_jobs(spark):
 @pytest.mark.parametrize(
     ("first", "last", "hours"), [("2025-03-29", "2025-03-31", 23), ("2025-10-25", "2025-10-27", 25)]
 )
-def test_report_02_zoned_timestamps_land_once_on_days_of_23_and_25_hours(project, spark, first, last, hours):
+def test_zoned_timestamps_land_once_on_days_of_23_and_25_hours(project, spark, first, last, hours):
     start = datetime.fromisoformat(first).replace(tzinfo=UTC) - timedelta(days=1)
     moments = [start + timedelta(hours=hour) for hour in range(5 * 24)]
     project.create("ods.events", "at TIMESTAMP WITH LOCAL TIME ZONE", {"at": moments})
@@ -129,7 +129,7 @@ def test_frames_cross_between_spark_and_arrow(project, spark):
 
 
 @pytest.mark.parametrize("during", ["the write", "the function"])
-def test_report_16_terminate_cancels_the_job_and_commits_nothing(project, spark, during):
+def test_terminate_cancels_the_job_and_commits_nothing(project, spark, during):
     """The task takes a minute, and keeps the row that it has reached in a property of the JVM."""
 
     @lh.table(key="dwd.slow", schema="id BIGINT")

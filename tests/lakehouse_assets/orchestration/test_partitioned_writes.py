@@ -1,4 +1,4 @@
-"""A write replaces exactly its partitions. The numbered reports are failures of other integrations."""
+"""A write replaces exactly its partitions."""
 
 import multiprocessing
 import threading
@@ -38,7 +38,7 @@ def returning(results, *, partitions_def=DAYS, partition_by="dt", **declared):
 
 
 @pytest.mark.parametrize("kind", SPELLINGS)
-def test_report_01_a_day_replaces_only_itself(project, kind):
+def test_a_day_replaces_only_itself(project, kind):
     one, two = (SPELLINGS[kind](date(2025, 1, day)) for day in (1, 2))
     results = [frame(dt=[one], v=[1]), frame(dt=[two], v=[2]), frame(dt=[two, one], v=[3, 4])]
     project.define(returning(results))
@@ -61,7 +61,7 @@ def test_an_append_outside_its_partition_leaves_no_file(project, stray):
     assert not list(project.folder.rglob("*.parquet"))
 
 
-def test_report_03_the_repeated_autumn_hour_is_two_partitions(project):
+def test_the_repeated_autumn_hour_is_two_partitions(project):
     hours = dg.HourlyPartitionsDefinition("2025-11-01-00:00", timezone="America/New_York")
     moments = [datetime(2025, 11, 2, hour, 30, tzinfo=UTC) for hour in (4, 5, 6, 7)]
     project.create("ods.events", "at TIMESTAMP WITH LOCAL TIME ZONE", {"at": moments})
@@ -83,7 +83,7 @@ def test_report_03_the_repeated_autumn_hour_is_two_partitions(project):
     assert project.rows("dwd.t") == [(moments[1], "2025-11-02-01:00"), (moments[2], "2025-11-02-01:00-0500")]
 
 
-def test_report_04_a_range_of_two_dimensions_changes_exactly_its_cells(project):
+def test_a_range_of_two_dimensions_changes_exactly_its_cells(project):
     regions = ["eu", "us", "asia"]
     grid = dg.MultiPartitionsDefinition({"day": DAYS, "region": dg.StaticPartitionsDefinition(regions)})
     cells = [(f"2025-01-0{day}", region) for day in range(1, 5) for region in regions]
@@ -106,7 +106,7 @@ def test_report_04_a_range_of_two_dimensions_changes_exactly_its_cells(project):
 @pytest.mark.parametrize(
     "empty", [pd.DataFrame(), pd.DataFrame({"dt": [], "v": []})], ids=["no columns", "guessed types"]
 )
-def test_report_05_an_empty_rerun_clears_only_its_partition(project, empty):
+def test_an_empty_rerun_clears_only_its_partition(project, empty):
     project.define(returning([pd.DataFrame(), frame(dt=["2025-01-01", "2025-01-02"], v=[1, 2]), empty]))
 
     project.materialize("dwd.t", partition="2025-01-03")
@@ -127,7 +127,7 @@ def write_a_day(folder, day, barrier):
     Project(folder).define(t).materialize("dwd.t", partition=day)
 
 
-def test_report_06_eight_processes_race_to_create_the_table(project):
+def test_eight_processes_race_to_create_the_table(project):
     from lakehouse_assets.orchestration.steps.ledger import Ledger
 
     # A fresh interpreter imports Dagster once, and the eight are forks of it.
@@ -163,7 +163,7 @@ def copying(before_returning=lambda: None):
     return t
 
 
-def test_report_07_backfills_ingestion_and_compaction_at_once_equal_the_serial_result(project, feed):
+def test_backfills_ingestion_and_compaction_at_once_equal_the_serial_result(project, feed):
     def define(one):
         tables = {"t": lh.Table(primary_key="id")}
         sync = lh.cdc_sync("shop", source=feed.folder, database="ods", tables=tables, engine="threads")
@@ -214,7 +214,7 @@ def test_a_slow_run_never_buries_a_newer_one(project):
     assert project.rows("dwd.t", "v") == [(2,)]
 
 
-def test_report_08_a_range_is_one_commit_with_each_day_s_own_count(project):
+def test_a_range_is_one_commit_with_each_day_s_own_count(project):
     days = [date(2025, 1, 1) + timedelta(days=offset) for offset in range(30)]
     pairs = [(day, n) for count, day in enumerate(days) for n in range(count)] * 2  # Each key comes twice.
     rows = frame(dt=[day for day, _ in pairs], n=[n for _, n in pairs])

@@ -9,8 +9,8 @@ import dagster as dg
 import pyarrow as pa
 import pytest
 
-from lakehouse_assets.orchestration.automation import ranges
 from lakehouse_assets.orchestration.partitions import Layout
+from lakehouse_assets.orchestration.steps import ranges
 from lakehouse_assets.orchestration.steps.ledger import Ledger, Write
 from lakehouse_assets.positions import Seen
 from storage_core import Corrupt, InvalidInput, Unsupported

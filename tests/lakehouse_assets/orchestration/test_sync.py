@@ -1,4 +1,4 @@
-"""`cdc_sync` and its sensor. The numbered reports are failures of other integrations."""
+"""`cdc_sync` and its sensor."""
 
 import json
 import os
@@ -29,7 +29,7 @@ def materialized(result):
     return {event.asset_key.path[-1] for event in result.get_asset_materialization_events()} - {"shop"}
 
 
-def test_report_09_a_tick_s_cursor_does_not_grow_with_the_source(project, feed):
+def test_a_tick_s_cursor_does_not_grow_with_the_source(project, feed):
     project.define(syncing(feed))
     feed.add(insert(0))
     project.tick(SENSOR)
@@ -41,7 +41,7 @@ def test_report_09_a_tick_s_cursor_does_not_grow_with_the_source(project, feed):
     assert len(project.cursors[SENSOR]) <= short < 100
 
 
-def test_report_10_one_run_is_in_flight_and_the_next_takes_the_whole_backlog(project, feed):
+def test_one_run_is_in_flight_and_the_next_takes_the_whole_backlog(project, feed):
     project.define(syncing(feed))
     feed.add(insert(0))
     run = project.begin(*project.tick(SENSOR).run_requests)
@@ -83,7 +83,7 @@ def kill_a_sync(project, when):
     assert done.returncode == -9
 
 
-def test_report_11_a_killed_run_blocks_nothing(project, feed, later):
+def test_a_killed_run_blocks_nothing(project, feed, later):
     project.define(syncing(feed, "a", "b"))
     feed.add(insert(1, "a"), insert(1, "b"))
     project.begin(*project.tick(SENSOR).run_requests)  # Nothing will ever report this run's end.
@@ -113,7 +113,7 @@ def test_wiping_dagster_in_the_middle_of_a_sync_loses_and_repeats_nothing(projec
         assert project.version(f"ods.{name}") == feed.table(name).data_version()
 
 
-def test_report_13_a_poisoned_table_fails_alone_backs_off_and_resumes(project, feed, later):
+def test_a_poisoned_table_fails_alone_backs_off_and_resumes(project, feed, later):
     project.define(syncing(feed, "a", "b", "c"))
     feed.add(*(insert(1, name, v=1) for name in "abc"))
     project.settle(SENSOR)
@@ -136,7 +136,7 @@ def test_report_13_a_poisoned_table_fails_alone_backs_off_and_resumes(project, f
     assert project.check("ods.b", "source_lag").passed
 
 
-def test_report_14_a_quiet_table_stays_green_and_its_joins_run(project, feed):
+def test_a_quiet_table_stays_green_and_its_joins_run(project, feed):
     @lh.table(key="dwd.both", ins={"a": "ods.a", "b": "ods.b"}, engine="threads")
     def both(a, b):
         return a.join(b, "id")

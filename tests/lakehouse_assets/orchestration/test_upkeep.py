@@ -1,4 +1,4 @@
-"""Maintenance, and indexes as assets. The numbered reports are failures of other integrations."""
+"""Maintenance, and indexes as assets."""
 
 import os
 import shutil
@@ -34,7 +34,7 @@ def every_file(project):
     }
 
 
-def test_report_12_upkeep_and_an_empty_sync_trigger_nothing_downstream(project, feed, later):
+def test_upkeep_and_an_empty_sync_trigger_nothing_downstream(project, feed, later):
     sync = lh.cdc_sync(
         "shop", source=feed.folder, database="ods", tables={"t": lh.Table(primary_key="id")}, engine="threads"
     )
@@ -100,7 +100,7 @@ WITHOUT_JAVA = """
 """
 
 
-def test_report_15_loading_ticking_upkeep_and_arrow_reads_need_no_java(project, feed):
+def test_loading_ticking_upkeep_and_arrow_reads_need_no_java(project, feed):
     feed.sync(insert(1, v=1))
     feed.add(insert(2, v=2))
     environment = {name: value for name, value in os.environ.items() if name != "JAVA_HOME"} | {

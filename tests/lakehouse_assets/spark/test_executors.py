@@ -8,12 +8,13 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from lakehouse_assets import cdc, edition
+from lakehouse_assets import cdc
+from lakehouse_assets.common import build
 from lakehouse_assets.spark import read, write
 from lakehouse_assets.spark.actions import session_settings
+from lakehouse_assets.spark.file_urls import HADOOP_AWS, hadoop_urls
 from lakehouse_assets.spark.frames import to_arrow
 from lakehouse_assets.spark.package_archive import SHIP, _archive
-from lakehouse_assets.spark.reach import HADOOP_AWS, hadoop_urls
 from lakehouse_assets.spark.runner import spark_runner
 from lakehouse_assets.spark.session import setting
 from storage_core import Catalog, InvalidInput, Unavailable
@@ -25,8 +26,8 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 
 def complaint_of_executor(path, driver):
-    """What a Python with `path` ahead of its installed packages says to a driver's edition."""
-    code = f"from lakehouse_assets.edition import require; require(*{tuple(driver)!r})"
+    """What a Python with `path` ahead of its installed packages says to a driver's build."""
+    code = f"from lakehouse_assets.common.build import require; require(*{tuple(driver)!r})"
     done = subprocess.run(
         [sys.executable, "-P", "-c", code],
         env={"PYTHONPATH": path},
@@ -37,19 +38,19 @@ def complaint_of_executor(path, driver):
     return done.stderr.strip().rpartition("\n")[2]
 
 
-def test_the_archive_and_a_copy_are_the_same_edition_until_a_line_differs(tmp_path):
+def test_the_archive_and_a_copy_are_the_same_build_until_a_line_differs(tmp_path):
     archive = _archive()[1]
-    assert complaint_of_executor(archive, edition.here()) == ""
+    assert complaint_of_executor(archive, build.here()) == ""
     shutil.unpack_archive(archive, tmp_path)
-    assert complaint_of_executor(tmp_path, edition.here()) == ""
+    assert complaint_of_executor(tmp_path, build.here()) == ""
     with Path(tmp_path, "storage_core/lsm/picker.py").open("a") as file:
         file.write("LIMIT = 1\n")
-    complaint = complaint_of_executor(tmp_path, edition.here())
-    assert f"from {tmp_path}/lakehouse_assets, but the driver runs {edition.here()}." in complaint
+    complaint = complaint_of_executor(tmp_path, build.here())
+    assert f"from {tmp_path}/lakehouse_assets, but the driver runs {build.here()}." in complaint
 
 
 def test_the_lowest_versions_are_those_declared():
-    lowest = dict(edition.here().lowest)
+    lowest = dict(build.here().lowest)
     declared = (Path(__file__).parents[3] / "pyproject.toml").read_text()
     assert "0" not in lowest.values()
     assert f'"pyarrow>={lowest["pyarrow"]}"' in declared
@@ -70,8 +71,8 @@ def test_the_lowest_versions_are_those_declared():
 )
 def test_an_unfit_executor_is_named_and_writes_nothing(spark, catalog, monkeypatch, differences, complaint):
     table = catalog.create_table("db.t", "id BIGINT")
-    driver = edition.here()._replace(**differences)
-    monkeypatch.setattr(edition, "here", lambda: driver)
+    driver = build.here()._replace(**differences)
+    monkeypatch.setattr(build, "here", lambda: driver)
     with pytest.raises(Unavailable, match=f"^Unfit Spark executor: .*{complaint}"):
         write(spark.range(3), table)
     assert not list(Path(table.location).rglob("data-*"))

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pytest
 
-from lakehouse_assets.spark import marks, native, read, read_changes, write
+from lakehouse_assets.spark import native, read, read_changes, row_masks, write
 from lakehouse_assets.spark.actions import session_settings
 from lakehouse_assets.spark.bin_pack import pack_splits
 from lakehouse_assets.spark.frames import from_arrow, to_arrow
@@ -125,7 +125,7 @@ def test_a_few_files_without_deletions_share_the_scan_of_the_others(spark, catal
 
 
 def test_superseded_records_are_dropped_from_sparks_own_scan(spark, catalog, monkeypatch):
-    monkeypatch.setattr(native, "MIN_MARKED_VALUES", 1)
+    monkeypatch.setattr(native, "MIN_MASKED_VALUES", 1)
     options = {"bucket": "2", "write-only": "true"}
     table = catalog.create_table("db.t", "k INT, v STRING", primary_key=["k"], options=options)
     table.write(pa.table({"k": range(500), "v": ["mistake" if k % 7 == 0 else "1" for k in range(500)]}))
@@ -137,7 +137,7 @@ def test_superseded_records_are_dropped_from_sparks_own_scan(spark, catalog, mon
     assert df.where("CAST(v AS INT) > 1").count() == 36  # no cast sees a superseded value
     assert "GreaterThan(k,400)" in plan_of(check(spark, table, both, where="k > 400 AND v < '3'"))
     check(spark, table, ["MapInArrow"], where="k = 7")
-    monkeypatch.setattr(marks, "MAX_FILES", 3)
+    monkeypatch.setattr(row_masks, "MAX_FILES", 3)
     assert "Union" in plan_of(check(spark, table, both, columns=["v"]))
 
     plain = options | {"file.compression": "none"}

@@ -14,7 +14,7 @@ from storage_core.tasks import on_threads
 
 HADOOP_AWS = "spark.lakehouse.hadoop-aws"
 
-# Marks are matched by the file's name, which Spark reports URL-encoded. Names hold a UUID.
+# Row masks are matched by the file's name, which Spark reports URL-encoded. Names hold a UUID.
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*\.parquet")
 
 

@@ -16,7 +16,8 @@ from dagster._core.execution.backfill import BulkActionsFilter, BulkActionStatus
 
 from storage_core.format.option_values import spell_duration
 
-DUTY_TAG = "lakehouse/duty"
+# On each run that one of our sensors or schedules launches: the name of its job.
+LAUNCHED_FOR_TAG = "lakehouse/duty"
 
 # Steps log twice a minute. A run this silent was killed together with whatever would have reported it.
 SILENCE = timedelta(minutes=10)
@@ -133,7 +134,7 @@ class Runs:
     def failures(self, job: str, key: dg.AssetKey) -> list[dg.RunRecord]:
         """The sensor's runs that have failed since the asset was last materialized, newest first."""
         if job not in self._failures:
-            failed = dg.RunsFilter(statuses=_FAILED, tags={DUTY_TAG: job})
+            failed = dg.RunsFilter(statuses=_FAILED, tags={LAUNCHED_FOR_TAG: job})
             self._failures[job] = self._context.instance.get_run_records(failed, limit=_HISTORY)
         last = self.materializations.get(key)
         return [

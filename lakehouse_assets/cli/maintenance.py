@@ -24,10 +24,10 @@ from lakehouse_assets.cli.arguments import (
     duration,
     existing,
 )
-from lakehouse_assets.cli.duties import Duty, outcome
 from lakehouse_assets.cli.output import Format, complain
 from lakehouse_assets.cli.progress import Meter
 from lakehouse_assets.cli.report import Record
+from lakehouse_assets.cli.table_loop import TableLoop, outcome
 
 if TYPE_CHECKING:
     from storage_core import Table
@@ -92,7 +92,7 @@ def compact(
         steps = _steps(catalog.table(name), dry, meter, engine)
         return _record(steps.compact(full=full, where=where), dry=dry)
 
-    Duty("Compacting", _COMPACTED, work).perform(chosen(catalog, tables), output, dry_run=dry_run)
+    TableLoop("Compacting", _COMPACTED, work).run(chosen(catalog, tables), output, dry_run=dry_run)
 
 
 def auto_tag(
@@ -114,12 +114,12 @@ def auto_tag(
     ask = consent.must_ask("auto-tag deletes tags", yes=yes, dry_run=dry_run)
 
     catalog = existing(warehouse)
-    duty = Duty(
+    loop = TableLoop(
         "Tagging",
         _TAGGED,
         lambda name, dry, meter: _record(_steps(catalog.table(name), dry, meter).tag(), dry=dry),
     )
-    duty.perform(chosen(catalog, tables), output, dry_run=dry_run, ask=ask)
+    loop.run(chosen(catalog, tables), output, dry_run=dry_run, ask=ask)
 
 
 def expire(
@@ -173,7 +173,7 @@ def expire(
     def work(name: str, dry: bool, meter: Meter) -> Record:
         return _record(_steps(catalog.table(name), dry, meter, engine).expire(**rules), dry=dry)
 
-    Duty("Expiring", _EXPIRED, work, _DETAILS).perform(
+    TableLoop("Expiring", _EXPIRED, work, _DETAILS).run(
         chosen(catalog, tables), output, dry_run=dry_run, ask=ask
     )
 
@@ -225,8 +225,8 @@ def maintain(
         changed = bool(steps.unstored())
         return _record(steps.compact(), steps.expire(orphans_after=age), dry=dry, policy_changed=changed)
 
-    duty = Duty("Maintaining", (*_COMPACTED, *_EXPIRED, "policy_changed"), work, _DETAILS)
-    duty.perform(chosen(catalog, tables), output, dry_run=dry_run, ask=ask)
+    loop = TableLoop("Maintaining", (*_COMPACTED, *_EXPIRED, "policy_changed"), work, _DETAILS)
+    loop.run(chosen(catalog, tables), output, dry_run=dry_run, ask=ask)
 
 
 def verify(
@@ -275,8 +275,8 @@ def verify(
             "problems": found.problems,
         }
 
-    duty = Duty("Verifying", ("snapshot", "files", "records", "problems"), work)
-    duty.perform(chosen(catalog, tables), output, dry_run=False)
+    loop = TableLoop("Verifying", ("snapshot", "files", "records", "problems"), work)
+    loop.run(chosen(catalog, tables), output, dry_run=False)
 
 
 def _steps(

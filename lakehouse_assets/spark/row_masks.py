@@ -1,6 +1,6 @@
-"""Dropping from Spark's own scan the records that are not rows: the deleted and the superseded.
+"""Bit masks that drop deleted and superseded records from Spark's own Parquet scan.
 
-The marks are one array of BIGINTs. It opens with a hash table that says where each file's bits begin. The
+The masks are one array of BIGINTs. It opens with a hash table that says where each file's bits begin. The
 bits follow, one a record. Spark gets the array as a scalar subquery, so it is computed only when an action
 runs. A join would serve too, but Spark would run a query's filters before it, and a value that has since
 been corrected could fail their casts.
@@ -23,7 +23,7 @@ from lakehouse_assets.spark.session import parallelism
 from storage_core.format.entries import DataFile
 from storage_core.read.splits import Split, SplitReader
 
-# Every task gets a copy of the marks: up to 32 MiB of bits, and a table of 4 MiB.
+# Every task gets a copy of the masks: up to 32 MiB of bits, and a table of 4 MiB.
 MAX_RECORDS = 2**28
 MAX_FILES = 2048
 
@@ -32,8 +32,8 @@ _Numbers = NDArray[np.int64]
 _PIECES = pa.schema([("number", pa.int32()), ("words", pa.list_(pa.int64()))])
 
 
-class Marks:
-    """The splits of one read whose records are marked."""
+class RowMasks:
+    """The splits of one read whose records are masked."""
 
     def __init__(self, reader: SplitReader) -> None:
         self._reader = reader
@@ -61,9 +61,9 @@ class Marks:
         if len(set(ids)) < len(files):  # Spark hashes the name anew for each record, so it is second best.
             ids, file_id = np.array(list(map(_hash, files))), "crc32(CAST(_metadata.file_name AS BINARY))"
         slots = next(n for n in count(len(ids) ** 2 // 8 + 1) if len(np.unique(ids % n)) == len(ids))
-        marks = self._array(spark, partial(_table, slots, ids % slots, _first_words(files)[:-1]))
-        first = sf.get(marks, sf.expr(f"CAST({file_id} % {slots} AS INT)"))
-        word = sf.get(marks, (first + sf.expr("shiftright(_metadata.row_index, 6)")).cast("int"))
+        masks = self._array(spark, partial(_table, slots, ids % slots, _first_words(files)[:-1]))
+        first = sf.get(masks, sf.expr(f"CAST({file_id} % {slots} AS INT)"))
+        word = sf.get(masks, (first + sf.expr("shiftright(_metadata.row_index, 6)")).cast("int"))
         return sf.bit_get(word, sf.expr("CAST(_metadata.row_index & 63 AS INT)")) == 0
 
     def _array(self, spark: SparkSession, table: Callable[[], _Numbers]) -> Column:

@@ -1,4 +1,4 @@
-"""Doing one duty for many tables. A table that fails stops no other."""
+"""Running one command on many tables, with a line of report for each. A table that fails stops no other."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -17,9 +17,10 @@ _PATHS, _THROUGH, _MOST_LISTED = "deleted_paths", "expired_through_snapshot", 20
 
 
 @dataclass(frozen=True)
-class Duty:
-    """`work` takes a table's name, whether this is a dry run, and a meter. Its record has a "status".
+class TableLoop:
+    """A command's work on each table in turn.
 
+    `work` takes a table's name, whether this is a dry run, and a meter. Its record has a "status".
     `details` are further fields. A dry run prints the snapshots and files that would go below its table.
     """
 
@@ -28,7 +29,7 @@ class Duty:
     work: Callable[[str, bool, Meter], Record]
     details: Sequence[str] = ()
 
-    def perform(self, tables: Sequence[str], output: Format, *, dry_run: bool, ask: bool = False) -> None:
+    def run(self, tables: Sequence[str], output: Format, *, dry_run: bool, ask: bool = False) -> None:
         """Report on each table, and exit by the gravest failure. `ask` shows a dry run first."""
         if ask and tables:
             self._report(self._records(tables, [], dry_run=True), Format.TABLE, sys.stderr)

@@ -1,4 +1,4 @@
-"""Where a Parquet file stores the columns and paths of a read, if Spark's own scan would find the same."""
+"""Which column of a Parquet file holds each column or path of a read, if Spark's own scan can read it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from storage_core.types.datatypes import TIMESTAMPS, Field, Type, type_from_arro
 
 
 @dataclass(frozen=True)
-class Source:
+class FileColumn:
     """Where a file stores a column or a path: in `column`, down the fields of these `names`, as `type`."""
 
     column: Field
@@ -28,7 +28,7 @@ class Source:
 
 
 # The source of each wanted column and path; None where the file predates it.
-Stored = tuple[Source | None, ...]
+FileColumns = tuple[FileColumn | None, ...]
 
 
 def type_of(scan: Scan, read: str | Path) -> Type:
@@ -36,13 +36,13 @@ def type_of(scan: Scan, read: str | Path) -> Type:
     return read.type if isinstance(read, Path) else scan.table_schema.by_name[read].type
 
 
-def as_stored(scan: Scan, reads: Sequence[str | Path], written: TableSchema) -> Stored | None:
+def as_stored(scan: Scan, reads: Sequence[str | Path], written: TableSchema) -> FileColumns | None:
     """The columns in a file's own schema, paired by id, or None if Spark would read them otherwise."""
     rows = [file_fields(written), *(kind.fields for field in written.fields for kind in field.type.walk())]
     # Spark finds a file's columns whatever their case, and keeps one name for itself.
     if any(len({field.name.lower() for field in row} - {"_metadata"}) < len(row) for row in rows):
         return None
-    stored: list[Source | None] = []
+    stored: list[FileColumn | None] = []
     for read in reads:
         new = read if isinstance(read, Path) else resolve(scan.table_schema.fields, [read])
         if new.source.kind == "BLOB":
@@ -54,13 +54,13 @@ def as_stored(scan: Scan, reads: Sequence[str | Path], written: TableSchema) -> 
             return None
         if not old and new.type.nested:
             return None  # Its type would have to be spelled in SQL, users' field names and all.
-        stored.append(Source(written.by_name[old.column], old.members, old.source) if old else None)
+        stored.append(FileColumn(written.by_name[old.column], old.members, old.source) if old else None)
     return tuple(stored) if any(stored) else None
 
 
 def as_shredded(
-    scan: Scan, reads: Sequence[str | Path], stored: Stored, split: Split, file: DataFile
-) -> Stored | None:
+    scan: Scan, reads: Sequence[str | Path], stored: FileColumns, split: Split, file: DataFile
+) -> FileColumns | None:
     """The same with the typed leaf of each path into a variant, or None if one has values elsewhere too.
 
     Spark's own way to a shredded field reads all the others, and takes longer than with no shredding.
@@ -76,7 +76,7 @@ def as_shredded(
         if isinstance(read, Path) and read.in_variant and (read.steps or read.type.kind != "VARIANT"):
             if (leaf := leaves.plain_leaf(replace(path, steps=read.steps, type=read.type))) is None:
                 return None
-            found[i] = Source(source.column, leaf.names[1:], type_from_arrow(leaf.type))
+            found[i] = FileColumn(source.column, leaf.names[1:], type_from_arrow(leaf.type))
         # Spark would cast the values of deleted rows too, and fail on them.
         elif split.needs_merge or split.vectors or leaves.source(path).has_twins:
             return None
@@ -87,7 +87,7 @@ def as_shredded(
     return tuple(found)
 
 
-def pruned(sources: Sequence[Source]) -> list[Field]:
+def pruned(sources: Sequence[FileColumn]) -> list[Field]:
     """The columns to ask Spark for: only what lies on the way to these."""
 
     def inside(parts: list[tuple[tuple[str, ...], Type]]) -> Type:

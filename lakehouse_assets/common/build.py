@@ -28,7 +28,7 @@ _DISTRIBUTION = "lakehouse-assets"
 _LOWEST = re.compile(r"([\w-]+)(?:\[[\w,-]+\])?[^;]*?>=([\d.]+)")
 
 
-class Edition(NamedTuple):
+class Build(NamedTuple):
     """One copy of our code. A version number alone would not tell two builds of a clone apart."""
 
     version: str
@@ -42,7 +42,7 @@ class Edition(NamedTuple):
 
 
 @cache
-def here() -> Edition:
+def here() -> Build:
     """The copy that this process runs."""
     digest = hashlib.sha256()
     for name, text in sources():
@@ -52,7 +52,7 @@ def here() -> Edition:
         installed = metadata.distribution(_DISTRIBUTION)
         version = installed.version
         lowest = {found[1]: found[2] for line in installed.requires or () if (found := _LOWEST.match(line))}
-    return Edition(version, digest.hexdigest(), *_place(), tuple((n, lowest.get(n, "0")) for n in LIBRARIES))
+    return Build(version, digest.hexdigest(), *_place(), tuple((n, lowest.get(n, "0")) for n in LIBRARIES))
 
 
 def sources() -> Iterator[tuple[str, bytes]]:
@@ -65,8 +65,8 @@ def sources() -> Iterator[tuple[str, bytes]]:
 
 @cache
 def require(*theirs: Any) -> None:
-    """On an executor: raise, unless it can run what a driver of that `Edition` sends."""
-    driver = Edition(*theirs[: len(Edition._fields)])
+    """On an executor: raise, unless it can run what a driver of that `Build` sends."""
+    driver = Build(*theirs[: len(Build._fields)])
     python = f"{sys.executable} on {socket.gethostname()}"
     if lacking := [(name, lowest, has) for name, lowest in driver.lowest if (has := _lack(name, lowest))]:
         wanted = " ".join(name if lowest == "0" else f"'{name}>={lowest}'" for name, lowest, _ in lacking)
@@ -83,7 +83,7 @@ def require(*theirs: Any) -> None:
 
 
 def _place() -> tuple[str, str]:
-    return socket.gethostname(), __file__.rpartition("/")[0]
+    return socket.gethostname(), __file__.rsplit("/", 2)[0]
 
 
 def _modules(folder: Traversable, path: str) -> Iterator[tuple[str, bytes]]:

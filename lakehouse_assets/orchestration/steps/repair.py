@@ -14,22 +14,20 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import dagster as dg
 import msgspec
 
-from lakehouse_assets.orchestration.automation import ranges
 from lakehouse_assets.orchestration.partitions import time_dimension, time_window
+from lakehouse_assets.orchestration.steps import ranges
+from lakehouse_assets.orchestration.steps.derived_table import Derived
 from lakehouse_assets.orchestration.steps.expiry import Expired, between_expiries, examine, goes_by
 from lakehouse_assets.orchestration.steps.inputs import Window
 from lakehouse_assets.orchestration.steps.ledger import Ledger, Write
 from lakehouse_assets.orchestration.steps.staleness import LateChanges
 from lakehouse_assets.positions import Seen
 from storage_core import NotFound, Table, Unavailable, Unsupported
-
-if TYPE_CHECKING:
-    from lakehouse_assets.orchestration.steps.derive import Derived
 
 
 class Trail(msgspec.Struct, array_like=True):
@@ -52,7 +50,7 @@ class Repair:
     """One partitioned table during one tick. `deadline` is on the monotonic clock."""
 
     def __init__(
-        self, table: "Derived", ledger: Ledger, instance: dg.DagsterInstance, now: float, deadline: float
+        self, table: Derived, ledger: Ledger, instance: dg.DagsterInstance, now: float, deadline: float
     ) -> None:
         assert table.target.partitions_def is not None
         self.table, self.ledger, self.written = table, ledger, ledger.by_key()
