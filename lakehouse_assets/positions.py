@@ -2,16 +2,12 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Self
 
 import msgspec
 
 from storage_core import Catalog, NotFound, Table
-from storage_core.engine import history_of
 from storage_core.history.consumers import READER as READER  # noqa: PLC0414
-from storage_core.history.history import History
-from storage_core.history.view import View
 
 
 class Seen(msgspec.Struct, frozen=True, array_like=True):
@@ -42,29 +38,6 @@ class Seen(msgspec.Struct, frozen=True, array_like=True):
             if held and table.data_version(snapshot=held) == self.data_version:
                 return held
         return None
-
-
-class _Frozen(History):
-    def __init__(self, view: View) -> None:
-        super().__init__(view.layout)
-        self._view = view
-
-    def current(self) -> View:
-        return self._view
-
-
-def frozen(table: Table, snapshot_id: int) -> Table:
-    """A table to read that stays at one snapshot, 0 being the empty table.
-
-    Unlike time travel it has today's columns, including those altered since the last commit.
-    """
-    view = history_of(table).current()
-    return Table(_Frozen(replace(view, snapshot=table.snapshot(snapshot_id) if snapshot_id else None)))
-
-
-def frozen_at(view: View) -> Table:
-    """A table to read that stays at one snapshot and one schema."""
-    return Table(_Frozen(view))
 
 
 def reader_of(name: str) -> str:

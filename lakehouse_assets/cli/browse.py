@@ -76,12 +76,12 @@ def kind_of(options: Mapping[str, str]) -> str:
 
 
 def _describe(catalog: "Catalog", name: str) -> tuple[Record, LakehouseError | None]:
-    from storage_core.engine import history_of
+    from storage_core.engine.versions import view_of
     from storage_core.read.scan import plan_scan
 
     try:
         with about(name):
-            view = history_of(catalog.table(name)).current()
+            view = view_of(catalog.table(name))
             rows = plan_scan(view, []).count()
     except LakehouseError as error:
         return {"table": name, "error": str(error)}, error
@@ -122,12 +122,12 @@ def show(
     if schema and any(given is not None for given in (columns, where, limit)):
         raise typer.BadParameter("it lists all columns, and takes no choice of rows.", param_hint="--schema")
     version = arguments.version(snapshot, tag, timestamp)
-    from storage_core.engine import history_of
+    from storage_core.engine.versions import view_of
 
     table = existing(warehouse).table(name)
     with about(name):
         if schema:
-            describe_columns(history_of(table).at(**version).schema, output)
+            describe_columns(view_of(table, **version).schema, output)
             return
         with table.batches(columns=arguments.names(columns), where=where, **version) as reader:
             print_rows(reader.schema.names, reader, output, limit=limit, usual=USUAL_ROWS)

@@ -51,12 +51,13 @@ def levels(
       lakehouse levels shop.orders --by bucket --where "day = '2025-01-31'"
     """
     version = arguments.version(snapshot, tag, timestamp)
-    from storage_core.engine import history_of, maintenance_of
+    from storage_core.engine import maintenance_of
+    from storage_core.engine.versions import view_of
     from storage_core.read.scan import buckets_where, partition_filter
 
     table = arguments.existing(warehouse).table(name)
     with about(name):
-        view = history_of(table).at(**version)
+        view = view_of(table, **version)
         buckets = buckets_where(view, partition_filter(where, view.schema))
     records = _records(view, buckets, by)
     keys = {Group.LEVEL: ["level"], Group.PARTITION: ["partition"], Group.BUCKET: ["partition", "bucket"]}[by]

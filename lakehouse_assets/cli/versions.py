@@ -124,19 +124,19 @@ def tag(
         raise typer.BadParameter("it takes no --snapshot, --timestamp or --retain.", param_hint="--delete")
     version, retention = arguments.version(snapshot, None, timestamp), arguments.duration(retain, "--retain")
     ask = delete and consent.must_ask("this deletes a tag", yes=yes, dry_run=None)
-    from storage_core.engine import history_of
+    from storage_core.engine.versions import tag_of, view_of
 
     table = existing(warehouse).table(name)
     with about(name):
         if tag_name is None:
             tags = table.tags()
         elif delete:
-            kept = history_of(table).tag(tag_name).snapshot.id
+            kept = tag_of(table, tag_name).snapshot.id
             if ask:
                 consent.ask(f"Delete the tag {tag_name} of {name}? It may be all that keeps snapshot {kept}.")
             tags = [table.delete_tag(tag_name)]
         else:
-            at = snapshot if timestamp is None else history_of(table).at(**version).id
+            at = snapshot if timestamp is None else view_of(table, **version).id
             tags = [table.create_tag(tag_name, snapshot=at, retention=retention)]
     status = "kept" if tag_name is None else "deleted" if delete else "created"
     fields = ("tag", "status", "snapshot", "committed_at", "expires_at")
@@ -176,11 +176,11 @@ def rollback(
     if all(choice is None for choice in version.values()):
         raise typer.BadParameter("say where to: give --snapshot, --tag or --timestamp.")
     ask = consent.must_ask("rollback replaces a table's rows", yes=yes, dry_run=dry_run)
-    from storage_core.engine import history_of
+    from storage_core.engine.versions import view_of
 
     table = existing(warehouse).table(name)
     with about(name):
-        target = history_of(table).at(**version).id
+        target = view_of(table, **version).id
     record: Record = {"table": name, "status": "due", "to_snapshot": target}
     if ask or dry_run:
         with working(f"Comparing {name} with snapshot {target}"):

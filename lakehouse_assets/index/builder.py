@@ -25,7 +25,7 @@ from lakehouse_assets.index.definition import (
     stored_index,
 )
 from lakehouse_assets.index.entries import changed_entries
-from lakehouse_assets.positions import Seen, frozen, frozen_at, reader_of, release
+from lakehouse_assets.positions import Seen, reader_of, release
 from storage_core import (
     Catalog,
     Commit,
@@ -38,14 +38,14 @@ from storage_core import (
 )
 from storage_core.catalog.folder import new_schema
 from storage_core.datafiles.data_files import key_ids
-from storage_core.engine import commit_write, definition, history_of, on_threads, plan_scan, plan_write
+from storage_core.engine import commit_write, definition, on_threads, plan_scan, plan_write
+from storage_core.engine.versions import earliest_snapshot_id, frozen, frozen_at, view_of
 from storage_core.errors import about
 from storage_core.expr.sql_text import identifier
 from storage_core.files.cache import METADATA
 from storage_core.format.options import Options
 from storage_core.format.schema import ROW_KIND, TableSchema
 from storage_core.format.snapshot import from_millis
-from storage_core.history.carried import carried_at
 from storage_core.history.view import View
 from storage_core.types.datatypes import Field, arrow_schema, numbered
 
@@ -114,7 +114,7 @@ def lag(catalog: Catalog, index: Index) -> timedelta | None:
         if catalog.has_table(index.name):
             view, reflected = as_built(catalog.table(index.name))
     if reflected is None or not reflected.is_intact(view):
-        return _age(source, history_of(source).snapshots.earliest_id() or 0)
+        return _age(source, earliest_snapshot_id(source) or 0)
     fields = entry_fields(index, definition(source))
     if not reflected.has_columns(fields) or defined_by(index.name, view.schema) != index:
         return max(datetime.now(UTC) - from_millis(definition(source).time_ms), timedelta(0))
@@ -160,8 +160,8 @@ class _Builder:
 
     def run(self, *, rebuild: bool) -> Refresh:
         table, reason = self._open()
-        view, wanted = history_of(table).current(), self._schema()
-        stored = carried_at(view.layout, view.snapshot).progress(PROGRESS)
+        view, wanted = view_of(table), self._schema()
+        stored = view.carried().progress(PROGRESS)
         reflected = Reflected.parse(table.name, stored)
         if defined_by(table.name, view.schema) != self.index or view.schema.arrow != wanted.arrow:
             return self._rebuild(table, stored, "its columns have changed", _succeeding(view, wanted))
@@ -192,7 +192,7 @@ class _Builder:
             table.alter(options={"bucket": wanted.options.bucket})
             if key_ids(definition(table)) != key_ids(view.schema):
                 raise CommitConflict(f"{table.name}: another refresh has changed its columns.")
-            view = history_of(table).current()
+            view = view_of(table)
         return self._rebuild(table, stored, reason, view)
 
     def _open(self) -> tuple[Table, str | None]:
@@ -235,7 +235,7 @@ class _Builder:
             return new_schema(arrow_schema(self.fields), self.names, (), options, comment)
 
     def _progress(self, view: View, stored: str | None, *, changes_rows: bool) -> list[Progress]:
-        writes = carried_at(view.layout, view.snapshot).writes + changes_rows
+        writes = view.carried().writes + changes_rows
         reflected = Reflected.of(self.head, self.fields, view.schema.id, writes)
         return [Progress(PROGRESS, reflected.text(), stored)]
 

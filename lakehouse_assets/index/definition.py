@@ -17,10 +17,10 @@ import msgspec
 from lakehouse_assets.positions import Seen
 from storage_core import Corrupt, InvalidInput, Table, Unsupported
 from storage_core.datafiles.data_files import key_ids
-from storage_core.engine import history_of
+from storage_core.engine.schemas import latest_schema
+from storage_core.engine.versions import view_of
 from storage_core.errors import about
 from storage_core.format.schema import TableSchema
-from storage_core.history.carried import carried_at, data_version
 from storage_core.history.view import View
 from storage_core.types.datatypes import Field
 
@@ -55,8 +55,8 @@ def defined_by(name: str, schema: TableSchema) -> Index:
 
 def as_built(table: Table) -> tuple[View, "Reflected | None"]:
     """An index's latest snapshot in the schema that its entries were made for, and what they reflect."""
-    view = history_of(table).current()
-    reflected = Reflected.parse(table.name, carried_at(view.layout, view.snapshot).progress(PROGRESS))
+    view = view_of(table)
+    reflected = Reflected.parse(table.name, view.carried().progress(PROGRESS))
     if reflected and key_ids(then := view.schemas.get(reflected.schema)) != key_ids(view.schema):
         view = replace(view, schema=then)
     return view, reflected
@@ -66,7 +66,7 @@ def stored_index(table: Table) -> Index:
     """The index that a table holds."""
     with suppress(Corrupt):
         return defined_by(table.name, as_built(table)[0].schema)
-    return defined_by(table.name, history_of(table).schemas.latest())
+    return defined_by(table.name, latest_schema(table))
 
 
 def entry_fields(index: Index, source: TableSchema) -> tuple[Field, ...]:
@@ -111,9 +111,9 @@ class Reflected(msgspec.Struct, frozen=True):
 
     def is_intact(self, own: View) -> bool:
         """Whether nothing but refreshes has changed the rows of the index's table."""
-        carried = carried_at(own.layout, own.snapshot)
+        carried = own.carried()
         # Other engines' commits are not counted, but they do move the version.
-        return (carried.writes, carried.data_version) == (self.writes, data_version(own.layout, own.snapshot))
+        return (carried.writes, carried.data_version) == (self.writes, own.data_version())
 
     def text(self) -> str:
         return msgspec.json.encode(self).decode()

@@ -9,15 +9,14 @@ import pyarrow.compute as pc
 from lakehouse_assets.index.definition import Index, Reflected, as_built, defined_by, entry_fields
 from lakehouse_assets.positions import reader_of
 from storage_core import Corrupt, InvalidInput, NotFound, Table
-from storage_core.engine import history_of
+from storage_core.engine.reads import plan_between
+from storage_core.engine.versions import view_of
 from storage_core.files.cache import METADATA
 from storage_core.format.schema import ROW_KIND
-from storage_core.history.carried import data_version
 from storage_core.history.view import View
 from storage_core.lookup.finder import Finder
 from storage_core.lookup.probe import Matches, match, together
 from storage_core.merge.key_order import find_keys
-from storage_core.read.changes import plan_between
 
 # The corrections are held in memory, and travel to every task of a join.
 LARGEST_CORRECTION_BYTES = 16 * 2**20
@@ -53,7 +52,7 @@ class Entries:
 def entries_at(index: Index, table: Table, source: Table, wanted: View) -> Entries:
     """The entries of the rows in `wanted`, a version of `source`. `table` is the index's own."""
     try:
-        (view, reflected), now = as_built(table), history_of(source).current()
+        (view, reflected), now = as_built(table), view_of(source)
         if defined_by(table.name, view.schema) != index:
             raise Unusable("it was built on other columns, or of another table")
         if reflected is None:
@@ -62,7 +61,7 @@ def entries_at(index: Index, table: Table, source: Table, wanted: View) -> Entri
             raise Unusable("another writer has changed its rows")
         _check_columns(index, reflected, view, wanted)
         view.entries()
-        if reflected.seen.data_version == data_version(wanted.layout, wanted.snapshot):
+        if reflected.seen.data_version == wanted.data_version():
             return Entries(view, view.schema.arrow.empty_table(), view.schema.arrow.empty_table())
         _check_columns(index, reflected, view, now)
         if (start := reflected.seen.resume_from(source, reader_of(index.name))) is None:
@@ -104,6 +103,6 @@ def changed_entries(changes: pa.RecordBatchReader, most_bytes: int) -> tuple[pa.
 
 
 def _changes(source: Table, old: View, new: View, schema: pa.Schema) -> tuple[pa.Table, ...]:
-    changes = plan_between(history_of(source), old, new, schema.names).to_batches()
+    changes = plan_between(source, old, new, schema.names).to_batches()
     parts = changed_entries(changes, LARGEST_CORRECTION_BYTES)
     return tuple(part.cast(schema).combine_chunks() for part in parts)

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from lakehouse_assets.index.definition import Index, entry_fields, stored_index
 from lakehouse_assets.index.entries import Unusable, entries_at
 from storage_core import Catalog, Corrupt, InvalidInput, NotFound
-from storage_core.engine import history_of
+from storage_core.engine.versions import view_of
 from storage_core.errors import about
 from storage_core.expr.filters import Where, all_of, one_of
 from storage_core.history.view import View
@@ -50,7 +50,7 @@ def lookup(
     source = catalog.table(declared.source)
     with about(source.name):
         check_cache(cache)
-        view = history_of(source).at(snapshot=snapshot, tag=tag, timestamp=timestamp)
+        view = view_of(source, snapshot=snapshot, tag=tag, timestamp=timestamp)
         shown = chosen_columns(view.schema, columns)
     wanted = _cast(declared, as_reader(values).read_all(), entry_fields(declared, view.schema))
     if not wanted.num_rows:

@@ -14,7 +14,8 @@ from lakehouse_assets.positions import READER, Seen
 from lakehouse_assets.publish.messages import Encoder
 from lakehouse_assets.publish.topic import Topic
 from storage_core import Table
-from storage_core.engine import history_of, plan_changes
+from storage_core.engine import plan_changes
+from storage_core.engine.versions import view_at
 from storage_core.errors import NotFound, SnapshotExpired, Unsupported, about
 from storage_core.format.schema import ROW_KIND
 
@@ -117,7 +118,7 @@ class Publisher:
         if not start:
             table.set_consumer(self._consumer + "-first", end)
         if done.data_version != target.data_version:
-            schema = history_of(table).version(end).schema
+            schema = view_at(table, end).schema
             # A column that was chosen may be younger than the snapshot.
             known = {name.casefold() for name in schema.by_name}
             columns = self._columns and [name for name in self._columns if name.casefold() in known]

@@ -18,12 +18,14 @@ from lakehouse_assets.sql.session import Name, Session
 from lakehouse_assets.sql.targets import open_target
 from lakehouse_assets.sql.tokens import Tokens
 from storage_core import InvalidInput, NotFound, Table, Unsupported
-from storage_core.engine import definition, history_of
+from storage_core.engine import definition
+from storage_core.engine.schemas import apply_alteration
+from storage_core.engine.versions import find_tag
 from storage_core.errors import about, suggest
 from storage_core.expr.filters import Where
 from storage_core.format.materialized import QUERY_OPTION
 from storage_core.format.schema import TableSchema
-from storage_core.history.alter import Alteration, alter
+from storage_core.history.alter import Alteration
 from storage_core.read.scan import buckets_where, partition_filter
 from storage_core.types.datatypes import Field, Type
 
@@ -57,7 +59,7 @@ def alter_table(session: Session, cursor: Cursor) -> pa.Table:
         change = _Reader(cursor, schema).read()
         cursor.end()
         check_settable(change.options)
-        alter(history_of(table), change)
+        apply_alteration(table, change)
     return results.NOTHING
 
 
@@ -258,7 +260,7 @@ def _tag(session: Session, table: Table, cursor: Cursor) -> pa.Table:
         and (cursor.identifier() if cursor.peek().name else cursor.string())
     )
     cursor.end()
-    if lenient and (history_of(table).find_tag(tag) is None) != (verb == "CREATE"):
+    if lenient and (find_tag(table, tag) is None) != (verb == "CREATE"):
         return results.NOTHING
     if verb == "CREATE":
         table.create_tag(tag, snapshot=snapshot, retention=retention)

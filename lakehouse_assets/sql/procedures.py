@@ -13,13 +13,13 @@ from lakehouse_assets.sql.results import rows, snapshot_of
 from lakehouse_assets.sql.session import Name, Session
 from lakehouse_assets.sql.sources import version_of
 from lakehouse_assets.sql.targets import check_not_derived
-from storage_core import Commit, InvalidInput, NotFound, Snapshot, Table, Tag, Unsupported
-from storage_core.engine import definition, history_of, maintenance_of
+from storage_core import Commit, InvalidInput, NotFound, Snapshot, Table, Tag
+from storage_core.engine import definition, maintenance_of
+from storage_core.engine.versions import move_tag, tag_of, view_of
 from storage_core.errors import Corrupt, about, suggest
 from storage_core.expr.filters import Where
 from storage_core.format import option_values
 from storage_core.format.options import Options
-from storage_core.history import tags
 from storage_core.maintenance.tag_policy import has_run_out
 from storage_core.tasks import Runner
 
@@ -196,24 +196,13 @@ def create_tag_from_watermark(
 
 @procedure
 def rename_tag(_: Session, table: Table, tag: str, target_tag: str) -> pa.Table:
-    history = history_of(table)
-    with about(table.name):
-        old = history.tag(tag)
-        if tag == target_tag:
-            return _tags([old])
-        if not history.snapshots.holds(old.snapshot):
-            raise Unsupported(
-                f"the tag {tag!r} is all that keeps snapshot {old.snapshot.id}, so its name stays."
-            )
-        new = tags.create_tag(history, target_tag, old.snapshot, old.retention, manual=True)
-    table.delete_tag(tag)
-    return _tags([new])
+    return _tags([move_tag(table, tag, target_tag)])
 
 
 @procedure
 def delete_tag(_: Session, table: Table, tag: str) -> pa.Table:
     with about(table.name):
-        found = [history_of(table).tag(name) for name in dict.fromkeys(option_values.names(tag))]
+        found = [tag_of(table, name) for name in dict.fromkeys(option_values.names(tag))]
     return _tags([table.delete_tag(each.name) for each in found])
 
 
@@ -246,7 +235,7 @@ def rollback(
         raise InvalidInput("sys.rollback takes one of `version`, `snapshot` and `tag`.")
     if version is not None:
         with about(table.name):
-            view = version_of(history_of(table), version)
+            view = version_of(table, version)
         given = [view.tag or view.id]
     return _committed(table.rollback(given[0]))
 
@@ -319,7 +308,7 @@ def _chosen(session: Session, table: Table, partitions: str | None, where: Where
 
 
 def _runner(session: Session, table: Table, verb: str) -> Runner:
-    size = sum(entry.file.size for entry in history_of(table).current().entries())
+    size = sum(entry.file.size for entry in view_of(table).entries())
     return session.runner(size, f"{verb} {table.name}")
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -21,15 +20,12 @@ from lakehouse_assets.sql.path_pushdown import Narrowed
 from lakehouse_assets.sql.plan import Plan
 from lakehouse_assets.sql.pushdown import Need
 from lakehouse_assets.sql.sources import Reads, TableSource
-from storage_core.datafiles.codec import BlockFilter
 from storage_core.datafiles.paths import Path
+from storage_core.engine.reads import system_rows
 from storage_core.expr.sql_text import identifier
-from storage_core.format.entries import Place
 from storage_core.format.schema import ROW_KIND
-from storage_core.history.history import History
 from storage_core.history.view import View
 from storage_core.lsm.bucket import Bucket
-from storage_core.read.system import system_table
 
 ROW_NUMBER = "lakehouse_row"
 
@@ -134,21 +130,8 @@ def _unformatted(text: str, frames: Collection[str]) -> str:
     return text.replace("{", "{{").replace("}", "}}") if frames else text
 
 
-@dataclass(frozen=True)
-class _Part(View):
-    """A view that has only some of its buckets."""
-
-    only: tuple[Bucket, ...] = ()
-
-    def buckets(
-        self, partitions: Collection[bytes] | None = None, keep: BlockFilter | None = None
-    ) -> dict[Place, Bucket]:
-        return {bucket.place: bucket for bucket in self.only}
-
-
 def _system_rows(name: str, view: View, buckets: tuple[Bucket, ...]) -> list[pa.Table]:
-    part = _Part(view.schemas, view.schema, view.snapshot, view.tag, buckets)
-    return [system_table(History(view.layout), name, part)]
+    return [system_rows(view, name, buckets)]
 
 
 def _bucket_by_bucket(spark: SparkSession, view: View, name: str) -> DataFrame:

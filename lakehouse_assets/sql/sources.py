@@ -8,19 +8,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from lakehouse_assets.positions import frozen_at
 from lakehouse_assets.sql.cursor import Cursor, whole
 from lakehouse_assets.sql.references import Reference
 from lakehouse_assets.sql.session import Name, Session
 from lakehouse_assets.sql.tokens import Tokens, compose, dotted
 from storage_core import InvalidInput, NotFound, Table, Unsupported
-from storage_core.engine import history_of
+from storage_core.engine.reads import system_rows
+from storage_core.engine.versions import find_tag, frozen_at, view_as_of, view_at, view_of
 from storage_core.errors import about, suggest
 from storage_core.expr.filters import Where
 from storage_core.format.materialized import QUERY_OPTION
-from storage_core.history.history import History
 from storage_core.history.view import View
-from storage_core.read.system import system_table
 from storage_core.types.datatypes import Field
 
 # The primary key of a materialized table that was declared with none. `SELECT *` leaves it out.
@@ -72,7 +70,7 @@ class TableSource:
         """The rows of a system table."""
         assert self.system is not None
         with about(self.view.layout.name):
-            return system_table(History(self.view.layout), self.system, self.view)
+            return system_rows(self.view, self.system)
 
 
 class Reads:
@@ -87,7 +85,7 @@ class Reads:
         name = replace(name, system=None)
         if name not in self._views:
             with about(name.table):
-                self._views[name] = history_of(self.session.table(name)).current()
+                self._views[name] = view_of(self.session.table(name))
         return self._views[name]
 
     def note(self, source: TableSource, where: Where | None) -> None:
@@ -123,28 +121,28 @@ class Reads:
         ways = [reference.version is not None, bool(reference.timestamp), bool(reference.function)]
         if sum(ways) + len(options) > 1:
             raise InvalidInput(f"the version to read is chosen twice{reference.place}. Keep one choice.")
-        history = history_of(now.table)
+        table = now.table
         key, value = next(iter(options.items()), (reference.function or "", ""))
         if "INCREMENTAL" in key.upper():
             ends = reference.arguments or [end.strip() for end in value.split(",")]
             if len(ends) != 2:
                 raise InvalidInput(f"the option {key!r} takes 'start,end', not {value!r}.")
             find = self._before if key.upper().endswith("TIMESTAMP") else version_of
-            since, view = (find(history, end) for end in ends)
+            since, view = (find(table, end) for end in ends)
             return replace(now, view=view, since=since)
         if reference.timestamp:
-            return replace(now, view=history.at(timestamp=self._time(reference.timestamp, scalar)))
+            return replace(now, view=view_of(table, timestamp=self._time(reference.timestamp, scalar)))
         if key.startswith("scan.timestamp"):
-            return replace(now, view=history.at(timestamp=self.session.moment(value)))
+            return replace(now, view=view_of(table, timestamp=self.session.moment(value)))
         if key == "scan.tag-name":
-            return replace(now, view=history.at(tag=value))
+            return replace(now, view=view_of(table, tag=value))
         if key == "scan.snapshot-id" and not value.isdecimal():
             raise InvalidInput(f"the option {key!r} takes a snapshot's id, not {value!r}.")
         version = int(value) if key == "scan.snapshot-id" else value if key else reference.version
-        return now if version is None else replace(now, view=version_of(history, version))
+        return now if version is None else replace(now, view=version_of(table, version))
 
-    def _before(self, history: History, time: Any) -> View:
-        return history.at_or_empty(self.session.moment(time))
+    def _before(self, table: Table, time: Any) -> View:
+        return view_as_of(table, self.session.moment(time))
 
     def _time(self, expression: Tokens, scalar: Scalar) -> dt.datetime:
         if len(dotted(expression) or ()) > 1:
@@ -162,16 +160,15 @@ class Reads:
         return self.session.moment(value)
 
 
-def version_of(history: History, version: Any) -> View:
+def version_of(table: Table, version: Any) -> View:
     """A snapshot by its id or its tag. As in Paimon, digits in quotes are a tag if there is one so named."""
     if type(version) not in (int, str):
         raise InvalidInput(f"{version!r} is neither a snapshot's id nor a tag.")
-    if isinstance(version, str) and version.isdecimal() and history.find_tag(version) is None:
-        return history.version(int(version))
+    if isinstance(version, str) and version.isdecimal() and find_tag(table, version) is None:
+        return view_at(table, int(version))
     try:
-        return history.version(version)
+        return view_at(table, version)
     except NotFound:
-        if isinstance(version, str) and history.layout.on(version).numbered("schema"):
-            table = history.layout.name
-            raise NotFound(f"{version!r} is a branch. Read it as {table}$branch_{version}.") from None
+        if isinstance(version, str) and version in table.branches():
+            raise NotFound(f"{version!r} is a branch. Read it as {table.name}$branch_{version}.") from None
         raise

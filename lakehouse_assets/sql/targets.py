@@ -14,7 +14,9 @@ from lakehouse_assets.sql.pushdown import find_field
 from lakehouse_assets.sql.session import Name, Session
 from lakehouse_assets.sql.sources import Reads
 from storage_core import Commit, CommitConflict, InvalidInput, SnapshotExpired, Table, Unsupported
-from storage_core.engine import commit_write, history_of, plan_write
+from storage_core.engine import commit_write, plan_write
+from storage_core.engine.reads import plan_between
+from storage_core.engine.versions import view_of
 from storage_core.errors import about, suggest
 from storage_core.expr.filters import Where, bind
 from storage_core.expr.predicate import passes
@@ -22,7 +24,6 @@ from storage_core.format.features import check_writable
 from storage_core.format.materialized import check_write
 from storage_core.format.schema import TableSchema
 from storage_core.history.view import View
-from storage_core.read.changes import plan_between
 from storage_core.types.datatypes import Field
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class Target:
                     self.table, plan, staged, runner=commit_runner(df.sparkSession, self.table)
                 )
             except CommitConflict:
-                latest = history_of(self.table).current()
+                latest = view_of(self.table)
                 if not filters or latest.id <= seen.id or self._touched(seen, latest, filters):
                     plan.abort(staged)
                     raise
@@ -72,7 +73,7 @@ class Target:
             return True
         predicates = [bind(where, self.schema) for where in filters if where]
         try:
-            changes = plan_between(history_of(self.table), old, new, None)
+            changes = plan_between(self.table, old, new, None)
             blocks = (block for task in changes.tasks for block in task())
             return any(pc.any(passes(each, block)).as_py() for block in blocks for each in predicates)
         except SnapshotExpired:

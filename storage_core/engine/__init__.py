@@ -1,4 +1,9 @@
-"""Plans, tasks and commits, for the packages of this project that distribute work. Not a public interface."""
+"""What the packages above the core may use of its insides. It is not a public interface.
+
+This module has the plans, tasks and commits by which they distribute reads, writes and maintenance, and the
+modules beside it offer the rest by topic. They change a table only through these and through `Table`, so the
+commit protocol stays in the core. An import contract in `pyproject.toml` forbids the core's other modules.
+"""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -17,8 +22,8 @@ from storage_core.read import changes, scan
 from storage_core.read.changes import ChangePlan
 from storage_core.read.scan import Scan
 from storage_core.read.splits import Split, SplitReader
+from storage_core.table.hooks import after_write
 from storage_core.table.table import Table
-from storage_core.table.writing import tagged
 from storage_core.tasks import Runner, on_threads
 from storage_core.types.datatypes import Type
 from storage_core.write import committer, plan, widen
@@ -128,7 +133,7 @@ def commit_write(
     """
     with about(table.name):
         history = history_of(table)
-        return tagged(
+        return after_write(
             history, planned, committer.commit_write(history, planned, staged, runner, retryable=True)
         )
 

@@ -16,7 +16,7 @@ __all__ = [
     "PROGRESS",
     "QUERY_OPTION",
     "Alteration",
-    "alter_table",
+    "apply_alteration",
     "check_known",
     "check_rows_stay",
     "check_writable",
@@ -38,6 +38,6 @@ def latest_schema(table: Table) -> TableSchema:
 
 
 @changing
-def alter_table(table: Table, change: Alteration) -> TableSchema:
+def apply_alteration(table: Table, change: Alteration) -> TableSchema:
     """`Table.alter`, with the further changes that only SQL can spell."""
     return alter(table._history, change)

@@ -5,12 +5,13 @@ from datetime import datetime
 
 from storage_core.format.entries import DataFile
 from storage_core.format.snapshot import Snapshot, Tag, from_millis, to_millis
-from storage_core.history.carried import UNFINISHED, changed_data, is_ours
+from storage_core.history.carried import UNFINISHED, carried_at, changed_data, is_ours
 from storage_core.history.consumers import READER, user_consumer
 from storage_core.history.history import History
 from storage_core.history.manifests import load_entries
 from storage_core.history.tags import rename_tag
 from storage_core.history.view import View
+from storage_core.maintenance.tag_policy import has_run_out
 from storage_core.table.hooks import changing
 from storage_core.table.table import Table
 
@@ -25,7 +26,9 @@ __all__ = [
     "from_millis",
     "frozen",
     "frozen_at",
+    "has_run_out",
     "is_ours",
+    "last_row_expiry",
     "move_tag",
     "snapshots_between",
     "tag_of",
@@ -82,10 +85,15 @@ def snapshots_between(table: Table, first: int, last: int) -> list[Snapshot]:
 
 
 def changed_files(table: Table, snapshot_id: int) -> list[DataFile]:
-    """The data files that one commit added or removed. None if it changed no rows, as in a compaction."""
+    """The data files that one commit added or removed. A compaction, which changes no rows, has none."""
     snapshot = table.snapshot(snapshot_id)
     entries = load_entries(table._history.layout, snapshot, "delta") if changed_data(snapshot) else ()
     return [entry.file for entry in entries]
+
+
+def last_row_expiry(table: Table, snapshot_id: int) -> tuple[int, int]:
+    """The last snapshot up to this one in which old rows expired, and their cut-off in milliseconds."""
+    return carried_at(table._history.layout, table.snapshot(snapshot_id)).expiry
 
 
 def find_tag(table: Table, name: str) -> Tag | None:

@@ -13,6 +13,7 @@ import pyarrow as pa
 from storage_core.blob.files import Descriptor
 from storage_core.blob.reader import Blobs
 from storage_core.errors import InvalidInput, about
+from storage_core.expr.filters import Where
 from storage_core.format.snapshot import Snapshot, Tag
 from storage_core.history import branches, consumers, tags
 from storage_core.history.alter import Alteration, alter
@@ -120,7 +121,7 @@ class Table:
         self,
         *,
         columns: Sequence[str] | None = None,
-        where: str | None = None,
+        where: Where | None = None,
         snapshot: int | None = None,
         tag: str | None = None,
         timestamp: datetime | str | None = None,
@@ -137,7 +138,7 @@ class Table:
         self,
         *,
         columns: Sequence[str] | None = None,
-        where: str | None = None,
+        where: Where | None = None,
         snapshot: int | None = None,
         tag: str | None = None,
         timestamp: datetime | str | None = None,
@@ -150,7 +151,7 @@ class Table:
     def count(
         self,
         *,
-        where: str | None = None,
+        where: Where | None = None,
         snapshot: int | None = None,
         tag: str | None = None,
         timestamp: datetime | str | None = None,
@@ -284,7 +285,7 @@ class Table:
         self,
         data: Any,
         *,
-        where: str | None = None,
+        where: Where | None = None,
         commit_id: tuple[str, int] | None = None,
         if_snapshot: int | None = None,
         progress: Sequence[Progress] = (),
@@ -472,7 +473,7 @@ class Table:
         self,
         *,
         full: bool = False,
-        where: str | None = None,
+        where: Where | None = None,
         runner: Runner | None = None,
         dry_run: bool = False,
     ) -> Commit:
@@ -485,13 +486,13 @@ class Table:
 
     @changing
     def reshred(
-        self, *, where: str | None = None, runner: Runner | None = None, dry_run: bool = False
+        self, *, where: Where | None = None, runner: Runner | None = None, dry_run: bool = False
     ) -> Commit:
         """Rewrite the files whose variants are not shredded as the options, and recorded reads, now ask."""
         return compaction.reshred(self._history, where, runner or on_threads, dry_run=dry_run)
 
     @changing
-    def rescale(self, buckets: int, *, where: str | None = None, runner: Runner | None = None) -> Commit:
+    def rescale(self, buckets: int, *, where: Where | None = None, runner: Runner | None = None) -> Commit:
         """Give the table, or the partitions that `where` chooses, another number of fixed buckets."""
         return rescale(self._history, buckets, where, runner or on_threads)
 
@@ -549,7 +550,7 @@ class Table:
         return publish_version(self._history, snapshot, tag, runner or on_threads).path
 
     @named
-    def mark_done(self, where: str) -> list[str]:
+    def mark_done(self, where: Where) -> list[str]:
         """Put a _SUCCESS file in each partition that `where` chooses, for schedulers that wait for one."""
         return partitions.mark_done(self._history.current(), where)
 

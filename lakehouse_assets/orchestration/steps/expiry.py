@@ -1,14 +1,15 @@
 """What an input has lost to the expiry of rows and partitions, which is no change for readers to follow."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 
 import msgspec
 
 from lakehouse_assets.positions import Seen
 from storage_core import Snapshot, Table
-from storage_core.engine import definition, history_of
-from storage_core.format.snapshot import properties
-from storage_core.history.carried import VERSION, carried_at, changed_data, data_version
+from storage_core.engine import definition
+from storage_core.engine.versions import is_ours, last_row_expiry, snapshots_between, view_of
+from storage_core.history.carried import changed_data
 
 # On a sensor's run: the inputs' last expiries when it was launched.
 EXPIRY_TAG = "lakehouse/expiries"
@@ -45,7 +46,8 @@ def examine(
     """
     if not head.snapshot or (known and known.checked == head):
         return known
-    history, options = history_of(source), definition(source).options
+    view = view_of(source)
+    options = view.schema.options
     age = min((it for it in (options.partition_expiry, options.row_expiry) if it is not None), default=None)
     if age is None and not known and not _last(source, head.snapshot)[0]:
         return None
@@ -53,7 +55,7 @@ def examine(
         known = Expired()
     start, version, versions = known.checked.snapshot, known.checked.data_version, known.versions
     lowest = max(start + 1, head.snapshot - _LOOK_BACK)
-    commits = list(history.snapshots.back_from(source.snapshot(head.snapshot), down_to=lowest))[::-1]
+    commits = snapshots_between(source, lowest, head.snapshot)
     found, closed = [(known.snapshot, known.until)], dict(known.closed)
     if (first := commits[0]).id > start + 1:
         version, versions = None, ()
@@ -73,7 +75,7 @@ def examine(
             found.append((commit.id, (commit.time - age).timestamp()))
         if found[-1][0] == commit.id:
             closed |= dict.fromkeys(closes(commit.id), commit.id)
-        version = data_version(history.layout, commit)
+        version = replace(view, snapshot=commit).data_version()
     return Expired(head, max(at for at, _ in found), max(until for _, until in found), versions, closed)
 
 
@@ -109,11 +111,11 @@ def _last(source: Table, snapshot: int) -> tuple[int, float]:
     """The last expiry up to a snapshot, and the time before which it took rows."""
     if not snapshot:
         return 0, 0.0
-    expiry, cutoff_ms = carried_at(history_of(source).layout, source.snapshot(snapshot)).expiry
+    expiry, cutoff_ms = last_row_expiry(source, snapshot)
     return expiry, cutoff_ms / 1000
 
 
 def _may_expire(commit: Snapshot) -> bool:
     """Other engines and earlier releases do not mark an expiry. Java drops rows in its compactions."""
-    foreign = VERSION not in properties(commit)
+    foreign = not is_ours(commit)
     return commit.delta_records < 0 and (commit.kind == "OVERWRITE" or (foreign and commit.kind == "COMPACT"))

@@ -17,9 +17,10 @@ from lakehouse_assets.orchestration.resource import Lakehouse
 from lakehouse_assets.orchestration.steps import frames
 from lakehouse_assets.orchestration.steps.ledger import WHOLE, Ledger, progress_name
 from lakehouse_assets.orchestration.steps.target import Target
-from lakehouse_assets.positions import Seen, frozen
+from lakehouse_assets.positions import Seen
 from storage_core import NotFound, SnapshotExpired, Table, Unavailable, Unsupported
 from storage_core.engine import definition
+from storage_core.engine.versions import frozen
 from storage_core.expr.filters import Where, all_of, bind, not_null
 from storage_core.expr.predicate import passes
 

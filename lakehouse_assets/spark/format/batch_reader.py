@@ -12,10 +12,11 @@ from lakehouse_assets.spark.bin_pack import in_turn, pack_splits
 from lakehouse_assets.spark.format.selection import Selection
 from lakehouse_assets.spark.frames import RowTask, as_declared
 from lakehouse_assets.spark.worker import task_scope
-from storage_core.engine import Split, SplitReader, history_of
+from storage_core.engine import Split, SplitReader
+from storage_core.engine.reads import plan_between
+from storage_core.engine.versions import view_as_of, view_at, view_of
 from storage_core.errors import InvalidInput, about
 from storage_core.history.view import View
-from storage_core.read.changes import plan_between
 from storage_core.read.scan import plan_scan
 
 # A data source cannot ask how many cores there are.
@@ -44,9 +45,7 @@ class BatchReader(DataSourceReader):
                 return as_partitions(scan_tasks(scan.reader, scan.splits))
             if (start := start_of(chosen)) is None:
                 raise InvalidInput("say where the changes begin: the option after, afterTag or since.")
-            return as_partitions(
-                plan_between(history_of(chosen.table), start, chosen.view, chosen.columns).tasks
-            )
+            return as_partitions(plan_between(chosen.table, start, chosen.view, chosen.columns).tasks)
 
     def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
         return batches_of(partition, self._chosen)
@@ -54,14 +53,14 @@ class BatchReader(DataSourceReader):
 
 def start_of(chosen: Selection) -> View | None:
     """The version after which the options ask for changes, if they name one."""
-    options, history = chosen.options, history_of(chosen.table)
+    options, table = chosen.options, chosen.table
     after, tag, since = options.number("after", least=0), options.text("afterTag"), options.text("since")
     if sum(choice is not None for choice in (after, tag, since)) > 1:
         raise InvalidInput("give at most one of the options after, afterTag and since.")
     if since is None:
         version = tag if after is None else after
-        return None if version is None else history.version(version)
-    return history.current() if since.lower() == "now" else history.at_or_empty(since)
+        return None if version is None else view_at(table, version)
+    return view_of(table) if since.lower() == "now" else view_as_of(table, since)
 
 
 def scan_tasks(reader: SplitReader, splits: Sequence[Split]) -> list[RowTask]:

@@ -1,17 +1,16 @@
 """A stream's place in a table, as a checkpoint stores it, and how far one batch may go from there."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Self
 
 import msgspec
 
+from storage_core import Table
+from storage_core.engine.versions import changed_files, earliest_snapshot_id, view_at, view_of
 from storage_core.errors import InvalidInput, NotFound, SnapshotExpired, Unsupported
 from storage_core.format.entries import DataFile
-from storage_core.history.carried import changed_data
-from storage_core.history.history import History
-from storage_core.history.manifests import load_entries
 from storage_core.history.view import View
 from storage_core.read.scan import plan_scan
 from storage_core.read.splits import Split
@@ -36,13 +35,13 @@ class Position(msgspec.Struct, frozen=True, omit_defaults=True):
             return end.loaded is None and end.snapshot >= self.snapshot
         return end.snapshot == self.snapshot and (end.loaded is None or end.loaded >= self.loaded)
 
-    def view(self, history: History) -> View:
+    def view(self, table: Table) -> View:
         """The table at this snapshot, in today's columns. A tag may be all that keeps it."""
-        current = history.current()
+        current = view_of(table)
         try:
-            snapshot = history.snapshots.get(self.snapshot) if self.snapshot else None
+            snapshot = table.snapshot(self.snapshot) if self.snapshot else None
         except SnapshotExpired:
-            for tag in history.tags():
+            for tag in table.tags():
                 if (tag.snapshot.id, tag.snapshot.uuid) == (self.snapshot, self.uuid):
                     return replace(current, snapshot=tag.snapshot, tag=tag.name)
             raise SnapshotExpired(
@@ -114,10 +113,10 @@ def load_units(view: View) -> list[list[Split]]:
     return [list(group) for _, group in groupby(splits, key=lambda split: split.place)]
 
 
-def advance(history: History, at: Position, latest: View, limits: Limits) -> Position:
+def advance(table: Table, at: Position, latest: View, limits: Limits) -> Position:
     """The end of the batch that begins at a position, which goes no further than `latest`."""
     if at.loaded is not None:
-        view = at.view(history)
+        view = at.view(table)
         with view.guarded():
             units = load_units(view)
         files = ([file for split in unit for file in split.files] for unit in units[at.loaded :])
@@ -125,20 +124,14 @@ def advance(history: History, at: Position, latest: View, limits: Limits) -> Pos
         return Position.of(view, loaded if loaded < len(units) else None)
     if Position.of(latest) == at:
         return at
-    at.view(history)
+    at.view(table)
     if at.snapshot > latest.id:
         return at
     if limits == Limits():
         return Position.of(latest)
-    earliest = history.snapshots.earliest_id() or 1
+    earliest = earliest_snapshot_id(table) or 1
     if at.snapshot + 1 < earliest and limits.snapshots is None:
-        return Position.of(history.version(min(earliest, latest.id)))  # Expired commits go together.
-    taken = limits.fitting(_deltas(history, at.snapshot + 1, latest.id), limits.snapshots)
-    return Position.of(history.version(at.snapshot + taken))
-
-
-def _deltas(history: History, first: int, last: int) -> Iterator[list[DataFile]]:
-    for number in range(first, last + 1):
-        snapshot = history.snapshots.get(number)
-        entries = load_entries(history.layout, snapshot, "delta") if changed_data(snapshot) else ()
-        yield [entry.file for entry in entries]
+        return Position.of(view_at(table, min(earliest, latest.id)))  # Expired commits go together.
+    commits = (changed_files(table, number) for number in range(at.snapshot + 1, latest.id + 1))
+    taken = limits.fitting(commits, limits.snapshots)
+    return Position.of(view_at(table, at.snapshot + taken))

@@ -20,13 +20,13 @@ from lakehouse_assets.spark.format.batch_reader import STARTS, as_partitions, ba
 from lakehouse_assets.spark.format.progress import Limits, Offset, Position, advance, load_units
 from lakehouse_assets.spark.format.selection import Selection
 from lakehouse_assets.spark.frames import RowTask
-from storage_core.engine import SplitReader, history_of
+from storage_core.engine import SplitReader
+from storage_core.engine.reads import plan_between
+from storage_core.engine.versions import earliest_snapshot_id, view_of
 from storage_core.errors import InvalidInput, Unsupported, about
 from storage_core.format.schema import ROW_KIND
-from storage_core.history.carried import data_version
 from storage_core.history.consumers import user_consumer
 from storage_core.history.view import View
-from storage_core.read.changes import plan_between
 from storage_core.read.scan import chosen_columns
 
 _log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class StreamReader(DataSourceStreamReader):
     """It keeps its own place for PySpark 4.1, which after a restart first calls `partitions` with that."""
 
     def __init__(self, chosen: Selection) -> None:
-        options, self._chosen, self._history = chosen.options, chosen, history_of(chosen.table)
+        options, self._chosen, self._table = chosen.options, chosen, chosen.table
         self._last: Offset | None = None
         self._until: View | None = None
         self._has_planned = False
@@ -77,27 +77,27 @@ class StreamReader(DataSourceStreamReader):
         return ADMISSION.ReadMaxFiles(limits.snapshots) if limits.snapshots else ADMISSION.ReadAllAvailable()
 
     def prepareForTriggerAvailableNow(self) -> None:  # noqa: N802
-        with about(self._chosen.table.name):
+        with about(self._table.name):
             if self._endless:
                 raise InvalidInput("the option trigger says processingTime, but the query's is availableNow.")
-            self._until = self._history.current()
+            self._until = view_of(self._table)
 
     def latestOffset(self, start: dict[str, Any] | None = None, limit: object = None) -> dict[str, Any]:  # noqa: N802
-        with about(self._chosen.table.name):
-            latest = self._until or self._history.current()
+        with about(self._table.name):
+            latest = self._until or view_of(self._table)
             last = self._last if start is None else Offset.parse(start)
             if last is None or last.at is None:
                 last = self._begin(latest)
             assert last.at is not None
             takes_all = ADMISSION and isinstance(limit, ADMISSION.ReadAllAvailable)
-            at = advance(self._history, last.at, latest, Limits() if takes_all else self._limits)
+            at = advance(self._table, last.at, latest, Limits() if takes_all else self._limits)
             if last.at.loaded and (takes_all or not ADMISSION):
                 self._warn_if_behind(at, "the rest of the first load")
             self._last, self._has_planned = Offset(origin=last.origin, at=at), True
         return self._last.stored()
 
     def partitions(self, start: dict[str, Any], end: dict[str, Any]) -> list[InputPartition]:
-        with about(self._chosen.table.name):
+        with about(self._table.name):
             offset = Offset.parse(end)
             self._last = self._last or offset
             first, last = Offset.parse(start).at or offset.origin, offset.at
@@ -118,7 +118,7 @@ class StreamReader(DataSourceStreamReader):
         start = start_of(self._chosen)
         origin = Position.of(start) if start else Position.of(latest, loaded=0)
         # Spark's wrapper for availableNow asks before it shows the checkpoint, which may need more.
-        if self._consumer and self._chosen.table.consumers().get(self._consumer, math.inf) > origin.snapshot:
+        if self._consumer and self._table.consumers().get(self._consumer, math.inf) > origin.snapshot:
             self._hold(origin)
         return Offset(origin=origin, at=origin)
 
@@ -126,21 +126,21 @@ class StreamReader(DataSourceStreamReader):
         """A run's first batch that cannot take everything. No call comes after it in which to fail."""
         if self._endless or self._until or self._has_planned:
             return
-        then, now = end.view(self._history), self._history.current()
-        if end.loaded is not None or len({data_version(v.layout, v.snapshot) for v in (then, now)}) > 1:
+        then, now = end.view(self._table), view_of(self._table)
+        if end.loaded is not None or len({v.data_version() for v in (then, now)}) > 1:
             _log.warning(
                 "%s: this run begins with %s, and more is waiting. If it is a run of one batch, as "
                 "availableNow is on PySpark 4.1, START IT AGAIN for the rest.",
-                *(self._chosen.table.name, batch),
+                *(self._table.name, batch),
             )
 
     def _hold(self, at: Position) -> None:
         if self._consumer:
-            oldest = max(at.snapshot, self._history.snapshots.earliest_id() or 1)
-            self._chosen.table.set_consumer(self._consumer, oldest)
+            oldest = max(at.snapshot, earliest_snapshot_id(self._table) or 1)
+            self._table.set_consumer(self._consumer, oldest)
 
     def _tasks(self, first: Position, last: Position) -> Sequence[RowTask]:
-        old, new = first.view(self._history), last.view(self._history)
+        old, new = first.view(self._table), last.view(self._table)
         self._check_columns(new)
         if not first.leads_to(last):
             raise Unsupported(
@@ -148,7 +148,7 @@ class StreamReader(DataSourceStreamReader):
                 "fit. Start the stream again without spark.sql.streaming.triggerAvailableNowWrapper.enabled."
             )
         if first.loaded is None:
-            tasks = plan_between(self._history, old, new, self._names).tasks
+            tasks = plan_between(self._table, old, new, self._names).tasks
             if self._chosen.changes:
                 return tasks
             return [partial(_rows_only, task, new, ignore_deletes=self._ignore_deletes) for task in tasks]

@@ -37,11 +37,11 @@ from lakehouse_assets.sql.planner import frame
 from lakehouse_assets.sql.sources import ROW_KEY, Reads, TableSource
 from lakehouse_assets.sql.tokens import Tokens, compose, joined, quoted
 from storage_core import Table
-from storage_core.engine import history_of
+from storage_core.engine.reads import plan_between
+from storage_core.engine.versions import view_of
 from storage_core.expr.sql_text import identifier
 from storage_core.format.schema import ROW_KIND
 from storage_core.history.view import View
-from storage_core.read.changes import plan_between
 from storage_core.tasks import on_threads
 from storage_core.types.datatypes import INTEGERS, Field
 
@@ -172,7 +172,7 @@ class Incremental:
         df = self._grain_columns(frame(self.reads, query, now))
         if earlier:
             df = df.union(self._grain_columns(frame(self.reads, query, now | earlier)))
-        return _bounded(df.distinct(), history_of(self.stored).current(), "the changes affect")
+        return _bounded(df.distinct(), view_of(self.stored), "the changes affect")
 
     def _around(self, select: Select, rows: pa.Table) -> Given:
         """These rows in place of the first table, and of the others only what they can be joined with."""
@@ -204,7 +204,7 @@ class Incremental:
         return df.alias("result").join(wanted, expr(same), "left_semi")
 
     def _replacing(self, df: DataFrame, values: pa.Table) -> Delta:
-        view = history_of(self.stored).current()
+        view = view_of(self.stored)
         key = list(view.schema.primary_key)
         rows = _bounded(with_row_key(df, self.grain) if key == [ROW_KEY] else df, view, "the changes affect")
         if key == [ROW_KEY]:
@@ -239,7 +239,7 @@ def _limit(view: View) -> int:
 
 
 def _changes(old: View, new: View, columns: Sequence[str]) -> pa.Table:
-    plan = plan_between(history_of(TableSource(new).table), old, new, columns)
+    plan = plan_between(TableSource(new).table, old, new, columns)
     blocks = [plan.schema.empty_table()]
 
     def gather(number: int) -> None:

@@ -11,14 +11,14 @@ from lakehouse_assets.sql.columns import spell_type
 from lakehouse_assets.sql.queries import rows_of
 from lakehouse_assets.sql.sources import ROW_KEY, TableSource
 from storage_core import InvalidInput, Table, Unsupported
-from storage_core.engine import history_of
+from storage_core.engine.versions import view_of
 from storage_core.expr.sql_text import identifier
 from storage_core.types.datatypes import Field, widens
 
 
 def alterations(table: Table, fields: Sequence[Field]) -> dict[str, Any]:
     """The arguments of `alter` that give the table the columns of its query."""
-    have = {field.name: field for field in TableSource(history_of(table).current()).fields}
+    have = {field.name: field for field in TableSource(view_of(table)).fields}
     want = {field.name: field for field in fields}
     retyped = [
         name

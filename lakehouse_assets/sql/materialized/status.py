@@ -16,11 +16,11 @@ from lakehouse_assets.sql.properties import check_settable
 from lakehouse_assets.sql.session import Session
 from lakehouse_assets.sql.sources import Reads, TableSource
 from storage_core import Catalog, InvalidInput, LakehouseError, NotFound, Table
+from storage_core.engine.versions import is_ours
 from storage_core.format.materialized import PROGRESS, QUERY_OPTION, check_rows_stay
 from storage_core.format.options import Options
-from storage_core.format.snapshot import from_millis, properties
+from storage_core.format.snapshot import from_millis
 from storage_core.format.validation import option_texts
-from storage_core.history.carried import VERSION
 
 _DEFAULT_FRESHNESS = dt.timedelta(minutes=30)
 
@@ -75,7 +75,7 @@ def written_by_others(table: Table) -> str | None:
     """Why the rows are not the query's, if another engine has changed them since the last refresh."""
     with suppress(NotFound):
         version = table.data_version()
-        if version and VERSION not in properties(table.snapshot(int(version.partition(":")[0]))):
+        if version and not is_ours(table.snapshot(int(version.partition(":")[0]))):
             return "another engine has written to it"
     return None
 

@@ -10,10 +10,10 @@ import msgspec
 from lakehouse_assets.cdc.sources.database import Position, SourceTable
 from lakehouse_assets.clients.address import DATABASES
 from storage_core import Progress, Table
-from storage_core.engine import history_of
+from storage_core.engine.versions import view_of
 from storage_core.errors import Corrupt, Unsupported
 from storage_core.format.schema import TableSchema
-from storage_core.history.carried import UNFINISHED, carried_at
+from storage_core.history.carried import UNFINISHED
 
 _HEAD, _BODY = "cdc", "cdc.tables"
 _VERSION = 1
@@ -85,9 +85,9 @@ class Stored:
     @classmethod
     def read(cls, table: Table) -> "Stored":
         """That of the latest snapshot."""
-        view = history_of(table).current()
+        view = view_of(table)
         with view.guarded():
-            carried = carried_at(view.layout, view.snapshot)
+            carried = view.carried()
             return cls(carried.progress(_HEAD), carried.progress(_BODY), carried.progress(UNFINISHED))
 
     @classmethod
