@@ -12,11 +12,11 @@ from pydantic import Field
 from lakehouse_assets import fields
 from lakehouse_assets.orchestration import specs
 from lakehouse_assets.orchestration.declarations import In
-from lakehouse_assets.orchestration.partitions import Layout
+from lakehouse_assets.orchestration.partitions import PartitionLayout
 from lakehouse_assets.orchestration.resource import RESOURCE_KEY, Lakehouse
 from lakehouse_assets.orchestration.steps import frames, publish, report
 from lakehouse_assets.orchestration.steps.inputs import Reads
-from lakehouse_assets.orchestration.steps.pulse import pulse
+from lakehouse_assets.orchestration.steps.progress_log import logging_progress
 from lakehouse_assets.orchestration.steps.redaction import redacting
 from lakehouse_assets.orchestration.steps.target import Target
 from storage_core import InvalidInput
@@ -70,7 +70,7 @@ class _Manager(dg.IOManager):
         target = target_of(key, spec.metadata, spec.partitions_def, self.database)
         keys, reads = publish.run_keys(context, target), self._reads(step)
         attempt = publish.attempt_of(step.dagster_run, target, keys)
-        with pulse(context.log, f"Writing {target.table}"), redacting(self.lakehouse):
+        with logging_progress(context.log, f"Writing {target.table}"), redacting(self.lakehouse):
             result = obj if frames.is_spark(obj) else frames.to_arrow(target.table, obj)
             done = publish.replayed(reads, target, attempt) or publish.publish(
                 reads, target, result, keys, code=spec.code_version, attempt=attempt
@@ -110,11 +110,11 @@ class _Manager(dg.IOManager):
                 raise fields.wrong(one.table, "window", "needs the reading asset to have a `partitions_def`.")
             with dg.partition_loading_context(dynamic_partitions_store=step.instance):
                 keys = own.get_partition_keys_in_range(step.partition_key_range)
-            return reads.rows(one, kind, Layout.of(one.table, "window", own, one.window), keys)
+            return reads.rows(one, kind, PartitionLayout.of(one.table, "window", own, one.window), keys)
         if not context.has_asset_partitions or context.upstream_output is None:
             return reads.rows(one, kind)
         columns = specs.settings_of(context.upstream_output.definition_metadata).get("partition_by", ())
-        layout = Layout.of(one.table, "partition_by", context.asset_partitions_def, columns)
+        layout = PartitionLayout.of(one.table, "partition_by", context.asset_partitions_def, columns)
         if not context.asset_partition_keys and not reads.catalog.has_table(one.table):
             # The first partition of an asset that reads its own previous one.
             if kind == "spark":

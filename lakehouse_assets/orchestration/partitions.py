@@ -150,7 +150,7 @@ class _Axis:
 
 
 @dataclass(frozen=True)
-class Layout:
+class PartitionLayout:
     """Which column holds each dimension of a partitions definition."""
 
     axes: tuple[_Axis, ...]
@@ -158,7 +158,7 @@ class Layout:
     @classmethod
     def of(
         cls, owner: str, field: str, definition: dg.PartitionsDefinition[Any], columns: Columns
-    ) -> "Layout":
+    ) -> "PartitionLayout":
         """`columns` maps dimensions to columns, or lists columns.
 
         Of a list, a single dimension takes the first column, and several take those of their own names.

@@ -11,7 +11,7 @@ from lakehouse_assets import fields, index
 from lakehouse_assets.orchestration import specs
 from lakehouse_assets.orchestration.assets.multi_asset import assets_definition
 from lakehouse_assets.orchestration.steps import checks, report
-from lakehouse_assets.orchestration.steps.pulse import pulse
+from lakehouse_assets.orchestration.steps.progress_log import logging_progress
 
 _CONFIG = {"rebuild": dg.Field(bool, default_value=False, description="Build anew even if changes would do.")}
 
@@ -54,7 +54,7 @@ def lookup_index(
     def compute(context: dg.AssetExecutionContext) -> Iterator[Any]:
         lakehouse = context.resources.lakehouse
         catalog, rebuild = lakehouse.catalog(), context.op_execution_context.op_config["rebuild"]
-        with pulse(context.log, f"Indexing {table}"):
+        with logging_progress(context.log, f"Indexing {table}"):
             done = index.refresh(
                 catalog, declared, rebuild=rebuild, engine=engine, spark=lambda: lakehouse.spark_session
             )

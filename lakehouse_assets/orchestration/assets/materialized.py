@@ -12,7 +12,7 @@ from lakehouse_assets import fields
 from lakehouse_assets.orchestration import specs
 from lakehouse_assets.orchestration.assets.multi_asset import assets_definition
 from lakehouse_assets.orchestration.steps import checks, report
-from lakehouse_assets.orchestration.steps.pulse import pulse
+from lakehouse_assets.orchestration.steps.progress_log import logging_progress
 from lakehouse_assets.sql.create import Definition
 from lakehouse_assets.sql.materialized.lineage import column_lineage
 from lakehouse_assets.sql.materialized.status import check_layout
@@ -93,7 +93,7 @@ def materialized_table(
         lakehouse, full = context.resources.lakehouse, context.op_execution_context.op_config["full"]
         catalog = lakehouse.catalog()
         session = Session(catalog, lambda: lakehouse.spark_session)
-        with pulse(context.log, f"Refreshing {name}"), reported():
+        with logging_progress(context.log, f"Refreshing {name}"), reported():
             done = refresh(session, name, stored=stored, layout=layout, full=full)
             table = catalog.table(name)
             notes = {"none": "Already current.", "incremental": "Refreshed from changes."}

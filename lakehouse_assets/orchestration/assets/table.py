@@ -14,7 +14,7 @@ from lakehouse_assets.orchestration.assets.multi_asset import assets_definition
 from lakehouse_assets.orchestration.assets.signature import parameters_of
 from lakehouse_assets.orchestration.conditions import data_changed
 from lakehouse_assets.orchestration.declarations import In
-from lakehouse_assets.orchestration.partitions import Columns, Layout, time_dimension
+from lakehouse_assets.orchestration.partitions import Columns, PartitionLayout, time_dimension
 from lakehouse_assets.orchestration.steps import checks as built_in
 from lakehouse_assets.orchestration.steps import report
 from lakehouse_assets.orchestration.steps.derive import derive
@@ -192,7 +192,7 @@ def _check_inputs(target: Target, inputs: Mapping[str, In], *, repairs: bool) ->
         if one.window is not None:
             if target.partitions_def is None:
                 raise fields.wrong(name, "window", f"of {parameter} needs a `partitions_def`.")
-            Layout.of(name, "window", target.partitions_def, one.window)
+            PartitionLayout.of(name, "window", target.partitions_def, one.window)
         if one.changes:
             target.check_takes_changes()
         if one.repair and not repairs:

@@ -11,7 +11,7 @@ from lakehouse_assets.orchestration.automation.tick import Pace, schedule
 from lakehouse_assets.orchestration.resource import RESOURCE_KEY
 from lakehouse_assets.orchestration.steps import checks, report
 from lakehouse_assets.orchestration.steps.ingest import Sync
-from lakehouse_assets.orchestration.steps.pulse import pulse
+from lakehouse_assets.orchestration.steps.progress_log import logging_progress
 from lakehouse_assets.orchestration.steps.redaction import redacting
 
 _CONFIG = {"repair": dg.Field(bool, default_value=False, description="Mend the rows that differ.")}
@@ -50,7 +50,7 @@ def reconciliation(sync: Sync, keys: Mapping[str, dg.AssetKey], pace: Pace) -> d
         selected = {key.asset_key for key in context.selected_asset_check_keys}
         chosen = [table for table, key in keys.items() if key in selected]
         lakehouse = context.resources.lakehouse
-        with pulse(context.log, f"Reconciling {sync.name}"), redacting(lakehouse):
+        with logging_progress(context.log, f"Reconciling {sync.name}"), redacting(lakehouse):
             found = sync.call(
                 cdc.reconcile,
                 lakehouse.catalog(),

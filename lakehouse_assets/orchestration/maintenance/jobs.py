@@ -10,7 +10,7 @@ from lakehouse_assets import engines, fields
 from lakehouse_assets.orchestration.maintenance.policy import Scope
 from lakehouse_assets.orchestration.resource import RESOURCE_KEY
 from lakehouse_assets.orchestration.steps import checks, report
-from lakehouse_assets.orchestration.steps.pulse import pulse
+from lakehouse_assets.orchestration.steps.progress_log import logging_progress
 from lakehouse_assets.orchestration.steps.redaction import redacted, redacting
 from storage_core import LakehouseError
 from storage_core.engine import Compacted, Expired, Maintenance, Tagged, maintenance_of
@@ -68,7 +68,7 @@ def _each_table(
         context.log.warning("%s: %s", pattern, reason)
     for name in names:
         try:
-            with pulse(context.log, f"Working on {name}"):
+            with logging_progress(context.log, f"Working on {name}"):
                 table = catalog.table(name)
                 steps = maintenance_of(table, scope.options(table), dry_run=config.dry_run, engine=engine)
                 outcome = dict(vars(step(steps, scope, config)))

@@ -16,7 +16,7 @@ from lakehouse_assets.orchestration.steps import checks, expiry, frames, publish
 from lakehouse_assets.orchestration.steps.derived_table import Derived
 from lakehouse_assets.orchestration.steps.inputs import Reads, window_of
 from lakehouse_assets.orchestration.steps.ledger import WHOLE, Ledger
-from lakehouse_assets.orchestration.steps.pulse import pulse
+from lakehouse_assets.orchestration.steps.progress_log import logging_progress
 from lakehouse_assets.orchestration.steps.repair import Repair
 from lakehouse_assets.orchestration.steps.session import borrowed
 from lakehouse_assets.positions import Seen
@@ -28,7 +28,7 @@ _ATTEMPTS = 3
 def derive(table: Derived, context: dg.AssetExecutionContext) -> Iterator[Any]:
     target, lakehouse, key = table.target, context.resources.lakehouse, context.asset_key
     keys = publish.run_keys(context, target)
-    with pulse(context.log, f"Computing {target.label}"):
+    with logging_progress(context.log, f"Computing {target.label}"):
         for attempts_left in reversed(range(_ATTEMPTS)):
             with Reads(lakehouse) as reads:
                 step = _Step(table, context, reads, keys)

@@ -14,7 +14,7 @@ from lakehouse_assets.clients.address import Address
 from lakehouse_assets.orchestration import specs
 from lakehouse_assets.orchestration.resource import Lakehouse, from_environment
 from lakehouse_assets.orchestration.steps import checks, report
-from lakehouse_assets.orchestration.steps.pulse import pulse
+from lakehouse_assets.orchestration.steps.progress_log import logging_progress
 from lakehouse_assets.orchestration.steps.redaction import redacted
 from storage_core import Catalog, Table
 from storage_core.engine import definition
@@ -96,7 +96,7 @@ def ingest(sync: Sync, context: dg.AssetExecutionContext) -> Iterator[Any]:
         full = f"{sync.database}.{name}"
         return catalog.table(full) if name != UNDECLARED and catalog.has_table(full) else None
 
-    with pulse(context.log, f"Syncing {sync.name}"):
+    with logging_progress(context.log, f"Syncing {sync.name}"):
         before = {name: _types(stored(name)) for name in keys}
         chosen = [name for name, key in keys.items() if key in selected]
         existing = set(catalog.tables(sync.database)) if UNDECLARED in chosen else set()

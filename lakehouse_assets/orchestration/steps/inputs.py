@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from lakehouse_assets.orchestration import specs
 from lakehouse_assets.orchestration.declarations import In, selected
-from lakehouse_assets.orchestration.partitions import Layout
+from lakehouse_assets.orchestration.partitions import PartitionLayout
 from lakehouse_assets.orchestration.resource import Lakehouse
 from lakehouse_assets.orchestration.steps import frames
 from lakehouse_assets.orchestration.steps.ledger import WHOLE, Ledger, progress_name
@@ -34,7 +34,7 @@ _PLACED_AT_ONCE = 1_000_000  # rows
 class Window:
     """How an input's rows fall into partitions: the reader's own, or those of the `upstream` asset."""
 
-    layout: Layout
+    layout: PartitionLayout
     read: In
     upstream: dg.AssetKey | None = None
     readers_of: Callable[[str], Iterable[str]] | None = None
@@ -82,7 +82,7 @@ def window_of(one: In, reader: dg.AssetKey, graph: Any, instance: dg.DagsterInst
     """None if each partition of the reader takes the whole input."""
     node = graph.get(reader)
     if one.window is not None:
-        return Window(Layout.of(one.table, "window", node.partitions_def, one.window), one)
+        return Window(PartitionLayout.of(one.table, "window", node.partitions_def, one.window), one)
     if node.partitions_def is None and one.partition_mapping is None:
         return None
     for key in node.parent_keys:
@@ -95,7 +95,7 @@ def window_of(one: In, reader: dg.AssetKey, graph: Any, instance: dg.DagsterInst
                     return list(graph.get_child_partition_keys_of_parent(partition, key, reader))
 
             return Window(
-                Layout.of(one.table, "partition_by", parent.partitions_def, columns),
+                PartitionLayout.of(one.table, "partition_by", parent.partitions_def, columns),
                 one,
                 key,
                 readers_of,
@@ -132,7 +132,9 @@ class Reads(ExitStack):
             self._frozen[name] = frozen(table, self.seen[name].snapshot)
         return self._frozen[name]
 
-    def rows(self, one: In, kind: frames.Kind, layout: Layout | None = None, keys: Sequence[str] = ()) -> Any:
+    def rows(
+        self, one: In, kind: frames.Kind, layout: PartitionLayout | None = None, keys: Sequence[str] = ()
+    ) -> Any:
         """The input's rows, within the partitions `keys` of `layout` if there is one."""
         table = self.pin(one.table)
         where: Where | None = one.where or None

@@ -8,7 +8,7 @@ import dagster as dg
 import pyarrow as pa
 
 from lakehouse_assets import fields
-from lakehouse_assets.orchestration.partitions import Columns, Layout
+from lakehouse_assets.orchestration.partitions import Columns, PartitionLayout
 from lakehouse_assets.positions import READER
 from storage_core import Catalog, InvalidInput, Table
 from storage_core.catalog.folder import new_schema
@@ -33,7 +33,7 @@ class Target:
     declared: TableSchema | None  # The whole definition, when the columns are declared.
     feed: str | None
     partitions_def: dg.PartitionsDefinition[Any] | None
-    layout: Layout | None
+    layout: PartitionLayout | None
     comment: str | None
 
     @classmethod
@@ -82,7 +82,11 @@ class Target:
             raise fields.wrong(
                 table, "mode", "is 'append', but rows with a primary key replace older ones. Say 'upsert'."
             )
-        layout = Layout.of(table, "partition_by", partitions_def, partition_by) if partitions_def else None
+        layout = (
+            PartitionLayout.of(table, "partition_by", partitions_def, partition_by)
+            if partitions_def
+            else None
+        )
         if isinstance(partition_by, Mapping) and not layout:
             raise fields.wrong(
                 table, "partition_by", "maps dimensions to columns, but there is no `partitions_def`."

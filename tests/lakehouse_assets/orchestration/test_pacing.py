@@ -10,7 +10,7 @@ from dagster._core.execution.backfill import BulkActionStatus, PartitionBackfill
 
 import lakehouse_assets as lh
 from lakehouse_assets.orchestration.automation import ingest
-from lakehouse_assets.orchestration.steps import pulse
+from lakehouse_assets.orchestration.steps import progress_log
 from lakehouse_assets.orchestration.steps.ingest import Sync
 from tests.support.changes import insert
 from tests.support.project import key
@@ -177,7 +177,7 @@ def test_the_pulse_survives_a_spark_that_is_still_starting(monkeypatch):
 
     monkeypatch.setattr(SparkContext, "_active_spark_context", SparkContext.__new__(SparkContext))
 
-    assert pulse._spark_progress() == ""
+    assert progress_log._spark_progress() == ""
 
 
 def test_a_database_sync_reports_its_files_its_engine_and_a_dropped_column(project, pg):

@@ -9,7 +9,7 @@ import dagster as dg
 import pyarrow as pa
 import pytest
 
-from lakehouse_assets.orchestration.partitions import Layout
+from lakehouse_assets.orchestration.partitions import PartitionLayout
 from lakehouse_assets.orchestration.steps import ranges
 from lakehouse_assets.orchestration.steps.ledger import Ledger, Write
 from lakehouse_assets.positions import Seen
@@ -47,7 +47,7 @@ def test_filters_and_counts_agree_with_dagster(catalog, clock, zone):
     distinct = sorted(set(keys))
 
     for column in rows.column_names:
-        layout = Layout.of("d.t", "window", definition, column)
+        layout = PartitionLayout.of("d.t", "window", definition, column)
         chosen = draw.sample(distinct, len(distinct) // 2 + 1)
         expected = Counter(key for key in keys if key in chosen)
         assert layout.count(rows, chosen) == expected
@@ -62,13 +62,13 @@ def test_times_without_a_zone_are_the_partitions_wall_clock_and_each_lands_once(
     ]
     keys = ["2025-11-02-00:00", "2025-11-02-01:00", "2025-11-02-01:00-0500", "2025-11-02-02:00"]
 
-    counts = Layout.of("d.t", "window", hours, "at").count(pa.table({"at": moments}), keys)
+    counts = PartitionLayout.of("d.t", "window", hours, "at").count(pa.table({"at": moments}), keys)
 
     assert counts == {keys[0]: 1, keys[2]: 2, keys[3]: 1}
 
 
 def test_a_month_takes_daily_values():
-    layout = Layout.of("d.t", "window", dg.MonthlyPartitionsDefinition("2025-01-01"), "dt")
+    layout = PartitionLayout.of("d.t", "window", dg.MonthlyPartitionsDefinition("2025-01-01"), "dt")
     days = pa.table({"dt": ["2025-01-31", "2025-02-01", "2025-02-28T23:59:59", "2025-03-01", None]})
 
     assert layout.count(days, ["2025-02-01"]) == {"2025-02-01": 2}
@@ -85,7 +85,7 @@ def test_a_month_takes_daily_values():
 )
 def test_a_column_that_cannot_tell_partitions_apart_is_refused(definition, key, kind):
     with pytest.raises(InvalidInput, match=r"d\.t: column 'c' of type .* cannot hold partition"):
-        Layout.of("d.t", "partition_by", definition, "c").where([key], pa.schema([("c", kind)]))
+        PartitionLayout.of("d.t", "partition_by", definition, "c").where([key], pa.schema([("c", kind)]))
 
 
 def test_a_run_s_range_is_all_due_and_within_its_limit():

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import lakehouse_assets as lh
-from lakehouse_assets.orchestration.steps import pulse, report
+from lakehouse_assets.orchestration.steps import progress_log, report
 from storage_core import InvalidInput, Table
 from tests.support.project import QUIET, frame, key
 
@@ -320,7 +320,7 @@ def test_one_damaged_table_does_not_stop_a_tick(project, source):
 
 
 def test_a_long_step_logs_its_progress(project, monkeypatch):
-    monkeypatch.setattr(pulse, "EVERY", timedelta(milliseconds=20))
+    monkeypatch.setattr(progress_log, "EVERY", timedelta(milliseconds=20))
     with dg.instance_for_test(temp_dir=str(project.folder)) as instance:
 
         @lh.table(key="dwd.t", engine="threads", retry_policy=None)

@@ -12,7 +12,7 @@ EVERY = timedelta(seconds=30)
 
 
 @contextmanager
-def pulse(log: Logger, doing: str) -> Iterator[None]:
+def logging_progress(log: Logger, doing: str) -> Iterator[None]:
     """Log progress regularly. Sensors take a run that has stopped logging for dead."""
     done, started = threading.Event(), time.monotonic()
 
@@ -20,7 +20,7 @@ def pulse(log: Logger, doing: str) -> Iterator[None]:
         while not done.wait(EVERY.total_seconds()):
             log.info("%s: %d s so far%s", doing, time.monotonic() - started, _spark_progress())
 
-    threading.Thread(target=report, name="lakehouse-pulse", daemon=True).start()
+    threading.Thread(target=report, name="lakehouse-progress", daemon=True).start()
     try:
         yield
     finally:
