@@ -1,4 +1,4 @@
-"""The functions that users call. Each checks its arguments, and goes to the engine that the source needs."""
+"""The functions that users call. Each checks its arguments, and goes to the runner that the source needs."""
 
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -11,10 +11,8 @@ from lakehouse_assets.cdc.envelopes.choice import check_format
 from lakehouse_assets.cdc.plugins import Format, Source
 from lakehouse_assets.cdc.reconciliation import compare
 from lakehouse_assets.cdc.results import Comparison, Finding, News, TableResult
-from lakehouse_assets.cdc.runners import databases
-from lakehouse_assets.cdc.runners.messages import monitor, runner
+from lakehouse_assets.cdc.runners import databases, messages
 from lakehouse_assets.cdc.sink.job import Job
-from lakehouse_assets.cdc.sources.registry import open_input
 from lakehouse_assets.cdc.spec import UNDECLARED, Discover, Routes, TableSpec, check_specs
 from lakehouse_assets.clients import address
 from lakehouse_assets.publish.publisher import Published, Publisher
@@ -73,7 +71,7 @@ def sync(
         rejects=rejects,
         reload=reload,
     )
-    return databases.sync(job) if job.is_database else runner.sync(job)
+    return databases.sync(job) if job.is_database else messages.sync(job)
 
 
 def follow(
@@ -113,7 +111,7 @@ def follow(
         reload=reload,
     )
     seconds = interval.total_seconds()
-    return databases.follow(job, seconds) if job.is_database else runner.follow(job, seconds)
+    return databases.follow(job, seconds) if job.is_database else messages.follow(job, seconds)
 
 
 def poll(
@@ -133,7 +131,7 @@ def poll(
     job = make_job(
         catalog, source, database, tables, discover=discover, source_options=source_options, format=format
     )
-    return databases.poll(job) if job.is_database else monitor.poll(job)
+    return databases.poll(job) if job.is_database else messages.poll(job)
 
 
 def preflight(
@@ -150,11 +148,7 @@ def preflight(
     A source of messages is only listed. One that cannot be reached raises, as does a database.
     """
     job = make_job(catalog, source, database, tables, discover=discover, source_options=source_options)
-    if job.is_database:
-        return databases.preflight(job)
-    with closing(open_input(job)) as messages:
-        messages.listing()
-    return []
+    return databases.preflight(job) if job.is_database else messages.preflight(job)
 
 
 def reconcile(

@@ -4,28 +4,21 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 from urllib.parse import quote, unquote
 
 from storage_core.errors import InvalidInput, Unsupported, suggest
 
-Kind = Literal["files", "kafka", "mongodb", "mysql", "own", "postgresql"]
-DATABASES = ("mongodb", "mysql", "postgresql")
-
-_KINDS: dict[str, Kind] = {
-    "kafka": "kafka",
-    "mongodb": "mongodb",
-    "mongodb+srv": "mongodb",
-    "mysql": "mysql",
-    "mysql+mysqlconnector": "mysql",
-    "mysql+mysqldb": "mysql",
-    "mysql+pymysql": "mysql",
-    "postgres": "postgresql",
-    "postgresql": "postgresql",
-    "postgresql+asyncpg": "postgresql",
-    "postgresql+psycopg": "postgresql",
-    "postgresql+psycopg2": "postgresql",
+# Every kind of server that can be a source, with the further URL schemes that mean it. A new source is added
+# here, and as the package of that name in `cdc.sources`.
+DATABASES = {
+    "mongodb": ("mongodb+srv",),
+    "mysql": ("mysql+mysqlconnector", "mysql+mysqldb", "mysql+pymysql"),
+    "postgresql": ("postgres", "postgresql+asyncpg", "postgresql+psycopg", "postgresql+psycopg2"),
 }
+BROKERS: dict[str, tuple[str, ...]] = {"kafka": ()}
+
+_KINDS = {scheme: kind for kind, others in (DATABASES | BROKERS).items() for scheme in (kind, *others)}
 _SCHEME = re.compile(r"([a-zA-Z][\w+.:-]*)://")
 _QUERY = re.compile(r"\?(?=[\w.-]+=)")
 _HOST = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.%-]+))(?::([0-9]{1,5}))?")
@@ -44,7 +37,7 @@ class Address:
     `options` are the URL's query, as text, overlaid with `source_options`.
     """
 
-    kind: Kind
+    kind: str  # a kind of server, "files", or "own" for a source of the user's own
     path: str
     scheme: str = ""
     hosts: tuple[tuple[str, int | None], ...] = ()

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from lakehouse_assets.cdc.plugins import Source
+from lakehouse_assets.cdc.sources.messages import Input
+from lakehouse_assets.cdc.sources.registry import open_messages
 from lakehouse_assets.cdc.spec import Routes, TableSpec
 from lakehouse_assets.clients.address import DATABASES, Address
 from storage_core import Catalog
@@ -36,6 +38,10 @@ class Job:
     def is_database(self) -> bool:
         """Whether the source is a database, and not messages."""
         return self.source.kind in DATABASES
+
+    def open_input(self) -> Input:
+        """The source, if it is one of messages."""
+        return open_messages(self.source, self.format, self.own, self.catalog.warehouse)
 
     def stored_tables(self) -> list[str]:
         """The tables that `database` holds now, whoever has written them."""

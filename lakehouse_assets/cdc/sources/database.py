@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lakehouse_assets.cdc.results import Finding
@@ -26,6 +27,9 @@ from storage_core.types.parser import parse_type
 # A place in the log, between two transactions. Positions sort as text in the order of the log, so numbers are
 # padded. Whatever else is needed to resume, such as a GTID set, follows the part that sorts. They are stored.
 Position = str
+
+# The native type of the key of a collection that is empty. Its first documents decide the key's type.
+GUESSED = "guessed"
 
 
 class PositionLost(NotFound):
@@ -65,6 +69,11 @@ class ForeignKey(msgspec.Struct, frozen=True, omit_defaults=True):
     on_update: str = ""
 
 
+def trimmed(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Text without its padding, which a cascade from a CHAR to a VARCHAR brings along."""
+    return pc.utf8_rtrim(values, " ") if pa.types.is_string(values.type) else values
+
+
 class SourceTable(msgspec.Struct, frozen=True, omit_defaults=True):
     """A source table's definition. It is stored with the table's position."""
 
@@ -101,7 +110,7 @@ class Decoded(NamedTuple):
     UPDATE_BEFORE row if the log has old values; it must have them if the key changed. In an UPDATE_BEFORE or
     DELETE row, whatever the log lacks is null. `items` is the index of the item that each row came from.
     `unsent` marks, by column, the values that the log leaves out because they are unchanged. A value that its
-    column cannot hold is null, and its text is in a further column, as `cdc.unfit` describes.
+    column cannot hold is null, and its text is in a further column, as `cdc.changes.unfit` describes.
     """
 
     rows: pa.Table

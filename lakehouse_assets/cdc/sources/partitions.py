@@ -32,7 +32,7 @@ class Bounds(NamedTuple):
 
 
 @dataclass
-class Stream(Input):
+class PartitionedInput(Input):
     """A partition's path is `topic/name`, and its size the offset at which it ends."""
 
     formats: Formats

@@ -10,14 +10,14 @@ import numpy as np
 from lakehouse_assets.cdc.envelopes.choice import Formats
 from lakehouse_assets.cdc.envelopes.pieces import Piece, Reader, Records
 from lakehouse_assets.cdc.plugins import Record, Source
-from lakehouse_assets.cdc.sources.partitions import Bounds, Stream
+from lakehouse_assets.cdc.sources.partitions import Bounds, PartitionedInput
 from storage_core.errors import InvalidInput, LakehouseError, Unavailable
 from storage_core.format.snapshot import to_millis
 
 _LOT_BYTES, _LOT_MESSAGES = 2**20, 10_000
 
 
-class Plugged(Stream):
+class Plugged(PartitionedInput):
     """Holds the source to its contract, since a breach would lose messages or double them."""
 
     kind = "own"

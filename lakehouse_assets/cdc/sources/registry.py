@@ -1,37 +1,43 @@
-"""From a job's source to the code that reads its messages."""
+"""From an address to the source that reads it. A server's is the package that is named after its kind."""
 
+from importlib import import_module
 from typing import Any
 
 from lakehouse_assets.cdc.envelopes.choice import Formats
-from lakehouse_assets.cdc.sink.job import Job
+from lakehouse_assets.cdc.plugins import Source
+from lakehouse_assets.cdc.sources.database import Database
 from lakehouse_assets.cdc.sources.files.lister import is_under
 from lakehouse_assets.cdc.sources.files.source import Files
-from lakehouse_assets.cdc.sources.kafka.source import Topics
 from lakehouse_assets.cdc.sources.messages import Input
 from lakehouse_assets.cdc.sources.plugged import Plugged
+from lakehouse_assets.clients.address import BROKERS, Address
 from storage_core.errors import InvalidInput
 from storage_core.files.store import open_store
 
 
-def open_input(job: Job) -> Input:
-    """The job's source, with its options checked. Nothing is connected to yet."""
-    options = dict(job.source.options)
+def open_database(address: Address, reader: str) -> Database:
+    """The database at an address, for a reader of this name. Nothing is connected to yet."""
+    database: Database = import_module(f"{__package__}.{address.kind}").connect(address, reader)
+    return database
+
+
+def open_messages(address: Address, format: Any, own: Source | None, warehouse: str) -> Input:  # noqa: A002
+    """The messages at an address, or the user's `own`, with the options checked. Nothing is connected to."""
+    options = dict(address.options)
     lost, decimals = _choice(options, "lost", "fail", "skip"), _choice(options, "decimals", "text", "base64")
-    source = _open(job, options)
+    formats = Formats.of(format, options, alone=own is not None)
+    source: Input
+    if own is not None:
+        source = Plugged(own, formats)
+    elif address.kind in BROKERS:
+        source = import_module(f"{__package__}.{address.kind}").connect(address, formats)
+    else:
+        store = open_store(address.path, {k: v for k, v in options.items() if k not in Formats.OPTIONS})
+        if is_under(warehouse, store.root):
+            raise InvalidInput(f"The warehouse lies within the source {store.root}. Move one of them.")
+        source = Files(store, formats)
     source.skips_lost, source.base64_decimals = lost == "skip", decimals == "base64"
     return source
-
-
-def _open(job: Job, options: dict[str, Any]) -> Input:
-    if job.own is not None:
-        return Plugged(job.own, Formats.of(job.format, options, alone=True))
-    formats = Formats.of(job.format, options)
-    if job.source.kind == "kafka":
-        return Topics(job.source, formats)
-    store = open_store(job.source.path, {k: v for k, v in options.items() if k not in Formats.OPTIONS})
-    if is_under(job.catalog.warehouse, store.root):
-        raise InvalidInput(f"The warehouse lies within the source {store.root}. Move one of them.")
-    return Files(store, formats)
 
 
 def _choice(options: dict[str, Any], name: str, default: str, other: str) -> str:

@@ -1,14 +1,10 @@
-"""The options that every kind of database takes, and the way to its own package."""
+"""The options that every kind of database takes."""
 
-import hashlib
-import importlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lakehouse_assets.cdc.sink.job import Job
-from lakehouse_assets.cdc.sources.database import Database
 from lakehouse_assets.clients.address import Address
 from storage_core.errors import InvalidInput
 from storage_core.format import option_values
@@ -52,19 +48,6 @@ class Settings:
         rest = {name: value for name, value in address.options.items() if name not in own}
         return cls(replace(address, options=rest), **own)
 
-    def connect(self, reader: str) -> Database:
-        """The source, for a reader of this name."""
-        package = importlib.import_module(f"lakehouse_assets.cdc.sources.{self.address.kind}")
-        database: Database = package.connect(self.address, reader)
-        return database
-
 
 def _loose(name: str) -> str:
     return re.sub(r"[^a-z]", "", name.lower()).removesuffix("s")
-
-
-def first_reader(job: Job) -> str:
-    """The name that a sync takes at the source. Its tables store it, so the warehouse can move."""
-    place = f"{job.catalog.warehouse}\0{job.database}\0{job.source.path}"
-    legible = re.sub(r"[^a-z0-9]", "_", job.database.lower())[:28]
-    return f"lakehouse_{legible}_{hashlib.blake2b(place.encode(), digest_size=5).hexdigest()}"

@@ -10,7 +10,6 @@ from lakehouse_assets.cdc.api import make_job
 from lakehouse_assets.cdc.sink.messages.read_task import ReadTask, Wanted
 from lakehouse_assets.cdc.sink.messages.target import declared_layout
 from lakehouse_assets.cdc.sources.ledger import Ledger
-from lakehouse_assets.cdc.sources.registry import open_input
 from storage_core.errors import LakehouseError
 from tests.support.changes import UNSENT, Number, canal, decimal, logical, maxwell, message, mongo
 from tests.support.seeds import seeds
@@ -185,7 +184,7 @@ def attempt(rng, catalog, path, name):
     spec = TableSpec(primary_key="id", columns=rng.choice([None, DECLARED]))
     given = name if name == "csv" or rng.random() < 0.8 else None
     job = make_job(catalog, source, "ods", {"t": spec}, format=given, source_options=options)
-    opened = open_input(job)
+    opened = job.open_input()
     pieces = opened.plan(opened.listing(), Ledger(), job.routes, 2**20, print)[0]
     wanted = {"t": Wanted(declared_layout(spec))}
     result = ReadTask(opened, pieces, job.routes, wanted, rejecting=rng.random() < 0.3)()

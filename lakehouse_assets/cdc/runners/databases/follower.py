@@ -16,6 +16,7 @@ from lakehouse_assets.cdc.sink.databases.loader import Loader
 from lakehouse_assets.cdc.sink.databases.mirror import Mirror
 from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.sources.database import Position, SourceTable
+from lakehouse_assets.cdc.sources.registry import open_database
 from lakehouse_assets.cdc.spec import Origin
 from storage_core.errors import Unavailable
 
@@ -155,7 +156,7 @@ class _Background(threading.Thread):
         self.start_after = session.database.position()
         self._session, self._work = session, work
         self._done: queue.SimpleQueue[Mirror] = queue.SimpleQueue()
-        self._database = session.settings.connect(session.reader)
+        self._database = open_database(session.settings.address, session.reader)
         self._closing = False
         self._error: BaseException | None = None
         self.start()

@@ -1,5 +1,7 @@
 """A sync's connection to its source and its tables: who takes what, and how much log the source must keep."""
 
+import hashlib
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
@@ -17,7 +19,8 @@ from lakehouse_assets.cdc.sources.database import (
     PositionLost,
     SourceTable,
 )
-from lakehouse_assets.cdc.sources.settings import Settings, first_reader
+from lakehouse_assets.cdc.sources.registry import open_database
+from lakehouse_assets.cdc.sources.settings import Settings
 from lakehouse_assets.cdc.spec import Origin, excludes, qualified
 from storage_core.engine import definition
 from storage_core.errors import InvalidInput, LakehouseError, NotFound, suggest
@@ -32,8 +35,8 @@ class Session:
 
     def __init__(self, job: Job) -> None:
         self.job, self.settings = job, Settings.of(job.source)
-        self.reader = first_reader(job)
-        self.database = self.settings.connect(self.reader)
+        self.reader = _first_reader(job)
+        self.database = open_database(self.settings.address, self.reader)
         self.log = ""
         self.mirrors: dict[str, Mirror] = {}
         self.tables: dict[Origin, SourceTable] = {}
@@ -50,7 +53,7 @@ class Session:
         if readers and self.reader not in readers:
             self.database.close()
             self.reader = min(readers)
-            self.database = self.settings.connect(self.reader)
+            self.database = open_database(self.settings.address, self.reader)
 
     def blank(self) -> State:
         """The state of a table that has nothing yet."""
@@ -295,3 +298,10 @@ def session_of(job: Job) -> Iterator[Session]:
         yield session
     finally:
         session.database.close()
+
+
+def _first_reader(job: Job) -> str:
+    """The name that a sync takes at the source. Its tables store it, so the warehouse can move."""
+    place = f"{job.catalog.warehouse}\0{job.database}\0{job.source.path}"
+    legible = re.sub(r"[^a-z0-9]", "_", job.database.lower())[:28]
+    return f"lakehouse_{legible}_{hashlib.blake2b(place.encode(), digest_size=5).hexdigest()}"

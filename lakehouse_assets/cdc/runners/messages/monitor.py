@@ -4,14 +4,13 @@ from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
 
-from lakehouse_assets.cdc.results import News, moment
+from lakehouse_assets.cdc.results import Finding, News, moment
 from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.sink.messages.offsets import OffsetReader
 from lakehouse_assets.cdc.sink.messages.target import MessageTarget, starting_ledgers
 from lakehouse_assets.cdc.sources.ledger import Ledger
 from lakehouse_assets.cdc.sources.messages import Input
-from lakehouse_assets.cdc.sources.partitions import Stream
-from lakehouse_assets.cdc.sources.registry import open_input
+from lakehouse_assets.cdc.sources.partitions import PartitionedInput
 from lakehouse_assets.cdc.spec import UNDECLARED
 from storage_core.files.store import FileInfo
 from storage_core.tasks import on_threads
@@ -19,7 +18,7 @@ from storage_core.tasks import on_threads
 
 def poll(job: Job) -> News:
     """Which tables are behind. It reads no message, writes nothing and needs no JVM."""
-    with closing(open_input(job)) as source:
+    with closing(job.open_input()) as source:
         targets = [MessageTarget(job, name) for name in job.specs]
         offsets = OffsetReader(source.kind)
         on_threads([partial(target.load, offsets) for target in targets])
@@ -39,7 +38,7 @@ def poll(job: Job) -> News:
     behind = {t.name: oldest[ledger] for t, ledger in zip(readable, ledgers, strict=True) if ledger in oldest}
     names = tuple(target.name for target in targets if target.name in behind or target.name in errors)
     files, messages = set[FileInfo]().union(*unread.values()), 0
-    if isinstance(source, Stream):
+    if isinstance(source, PartitionedInput):
         backlogs = (sum(source.backlog(file, ledger) for file in own) for ledger, own in unread.items())
         files, messages = set(), max(backlogs, default=0)
     return News(
@@ -50,6 +49,13 @@ def poll(job: Job) -> News:
         since={name: at for name, ms in behind.items() if (at := moment(ms))},
         errors=errors,
     )
+
+
+def preflight(job: Job) -> list[Finding]:
+    """Raise if the source cannot be listed. It has no settings that a sync needs."""
+    with closing(job.open_input()) as source:
+        source.listing()
+    return []
 
 
 def _undeclared(

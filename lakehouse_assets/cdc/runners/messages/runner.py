@@ -19,7 +19,6 @@ from lakehouse_assets.cdc.sink.messages.target import MessageTarget, declared_la
 from lakehouse_assets.cdc.sources.files.source import Files
 from lakehouse_assets.cdc.sources.ledger import Ledger
 from lakehouse_assets.cdc.sources.messages import Input, Listing
-from lakehouse_assets.cdc.sources.registry import open_input
 from lakehouse_assets.cdc.spec import UNDECLARED
 from lakehouse_assets.scratch import Scratch
 from storage_core.catalog.catalog import store_of
@@ -39,7 +38,7 @@ _PASSES = 100
 
 def sync(job: Job) -> dict[str, TableResult]:
     """Apply the source's unread messages, and return a result for each table."""
-    with closing(open_input(job)) as source:
+    with closing(job.open_input()) as source:
         run = _Run(job, source)
         return run.round(run.begin(), last=True)
 
@@ -49,7 +48,7 @@ def follow(job: Job, interval: float) -> Iterator[dict[str, TableResult]]:
 
     A stopped table, or a source that is down, is tried again after pauses that grow to a minute.
     """
-    with closing(open_input(job)) as source:
+    with closing(job.open_input()) as source:
         run = _Run(job, source)
         started, pauses = time.monotonic(), Backoff[str](0, LONGEST_PAUSE_SECONDS)
         results = run.round(run.begin())

@@ -7,10 +7,10 @@ import msgspec
 from lakehouse_assets.cdc.changes.letter_case import second_column
 from lakehouse_assets.cdc.changes.unfit import owner_of
 from lakehouse_assets.cdc.sink import exclusions
-from lakehouse_assets.cdc.sink.databases.layout import GUESSED
 from lakehouse_assets.cdc.sink.databases.mirror import Mirror, MustReload
 from lakehouse_assets.cdc.sink.databases.state import Feed
 from lakehouse_assets.cdc.sink.tables import bare, is_key
+from lakehouse_assets.cdc.sources.database import GUESSED
 from lakehouse_assets.cdc.spec import declared_type, excludes
 from storage_core.engine import definition, widen_key
 from storage_core.errors import InvalidInput

@@ -14,16 +14,13 @@ from lakehouse_assets.cdc.sink.databases.mirror import Mirror, MustReload
 from lakehouse_assets.cdc.sink.databases.state import Feed
 from lakehouse_assets.cdc.sink.databases.uniqueness import is_enforced
 from lakehouse_assets.cdc.sink.tables import bare
-from lakehouse_assets.cdc.sources.database import Reading, SourceTable
+from lakehouse_assets.cdc.sources.database import GUESSED, Reading, SourceTable
 from lakehouse_assets.cdc.spec import declared_type, excludes, qualified
 from storage_core.errors import InvalidInput
 from storage_core.format.partitions import check_folders
 from storage_core.format.schema import TableSchema
 from storage_core.types.datatypes import TEXTS, Field, is_any_text, type_from_arrow, widens
 from storage_core.write.casts import cast_column
-
-# The native type of the key of a collection that is empty. Its first documents decide the key's type.
-GUESSED = "guessed"
 
 
 class Incompatible(InvalidInput):

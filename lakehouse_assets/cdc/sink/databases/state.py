@@ -105,7 +105,7 @@ class Stored:
             return None
         try:
             head = msgspec.json.decode(self.head, type=dict[str, object])
-            if head.get("kind") not in DATABASES:
+            if str(head.get("kind")) not in DATABASES:
                 return None
             if head.get("version") != _VERSION:
                 raise Unsupported("its position was written by a later release. Upgrade.")

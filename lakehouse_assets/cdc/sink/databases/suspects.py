@@ -23,7 +23,7 @@ from lakehouse_assets.cdc.sink.databases.change_buffer import ChangeBuffer, Feed
 from lakehouse_assets.cdc.sink.databases.current import conformed, rows_now
 from lakehouse_assets.cdc.sink.databases.layout import Layout
 from lakehouse_assets.cdc.sink.databases.mirror import MustReload
-from lakehouse_assets.cdc.sources.database import Column, Database, Decoded, ForeignKey, Position
+from lakehouse_assets.cdc.sources.database import Column, Database, Decoded, ForeignKey, Position, trimmed
 from lakehouse_assets.text.tokens import Mask
 from storage_core.engine import definition
 from storage_core.errors import InvalidInput
@@ -253,11 +253,6 @@ class Recount:
         _add(self.reader, rows.take(np.arange(len(lacking)).repeat(lacking.clip(0))), INSERT)
         if len(extra := every.take(np.arange(len(lacking)).repeat((-lacking).clip(0)))):
             buffer.delete(extra)
-
-
-def trimmed(values: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """Text without its padding, which a cascade from a CHAR to a VARCHAR brings along."""
-    return pc.utf8_rtrim(values, " ") if pa.types.is_string(values.type) else values
 
 
 def _add(reader: FeedReader, rows: pa.Table, kind: int) -> None:

@@ -10,7 +10,7 @@ from lakehouse_assets.cdc.envelopes.pieces import Reader, Records
 from lakehouse_assets.cdc.sources.kafka import consumer
 from lakehouse_assets.cdc.sources.kafka.consumer import partition_of
 from lakehouse_assets.cdc.sources.ledger import Ledger
-from lakehouse_assets.cdc.sources.partitions import Bounds, Stream
+from lakehouse_assets.cdc.sources.partitions import Bounds, PartitionedInput
 from lakehouse_assets.clients.address import Address
 from lakehouse_assets.clients.kafka import Cluster
 from lakehouse_assets.clients.kafka_settings import client_settings, timeout_of
@@ -21,7 +21,7 @@ OPTIONS = ("decimals", "lost", "start", "timeout")
 _CUT_ATTEMPTS = 64
 
 
-class Topics(Stream):
+class Topics(PartitionedInput):
     """The topics that a URL names, separated by commas, with `*` as a wildcard."""
 
     kind = "kafka"
