@@ -104,7 +104,7 @@ def tag(
     snapshot: AtSnapshot = None,
     timestamp: AtTime = None,
     retain: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Let upkeep delete it after, say, 30d.")
+        str | None, typer.Option(metavar="DURATION", help="Let maintenance delete it after, say, 30d.")
     ] = None,
     delete: Annotated[bool, typer.Option("--delete", help="Delete the tag.")] = False,
     yes: Yes = False,

@@ -14,12 +14,12 @@ from lakehouse_assets.orchestration.assets.feeds import Joined, joined_table
 from lakehouse_assets.orchestration.assets.index import Lookup
 from lakehouse_assets.orchestration.assets.materialized import Materialized
 from lakehouse_assets.orchestration.assets.multi_asset import declaration_of
-from lakehouse_assets.orchestration.automation.ingest import ingestion
-from lakehouse_assets.orchestration.automation.materialize import materializing
-from lakehouse_assets.orchestration.automation.refresh import refreshing
-from lakehouse_assets.orchestration.automation.reindex import reindexing
+from lakehouse_assets.orchestration.automation.ingest import sync_definitions
+from lakehouse_assets.orchestration.automation.materialize import materialize_definitions
+from lakehouse_assets.orchestration.automation.refresh import refresh_definitions
+from lakehouse_assets.orchestration.automation.reindex import reindex_definitions
 from lakehouse_assets.orchestration.automation.tick import Pace
-from lakehouse_assets.orchestration.automation.watch import watching
+from lakehouse_assets.orchestration.automation.watch import watch_sensor
 from lakehouse_assets.orchestration.io_manager import check_inputs, default_io_manager, target_of
 from lakehouse_assets.orchestration.maintenance.automation import maintenance_definitions
 from lakehouse_assets.orchestration.maintenance.policy import MaintenanceSpec, Scope
@@ -68,16 +68,16 @@ def definitions(
     assets = after_their_syncs(assets, discovered)
 
     syncs = list(_declared(assets, Sync))
-    parts = [ingestion(sync, one, pace) for sync, one in syncs]
+    parts = [sync_definitions(sync, one, pace) for sync, one in syncs]
     if derived := {one.key: table for table, one in _declared(assets, Derived)}:
         joined = {table.table: one.key for table, one in _declared(assets, Joined)}
-        parts.append(refreshing(name, derived, joined, pace))
+        parts.append(refresh_definitions(name, derived, joined, pace))
     if queries := {one.key: table for table, one in _declared(assets, Materialized)}:
-        parts.append(materializing(name, queries, pace))
+        parts.append(materialize_definitions(name, queries, pace))
     if lookups := {one.key: lookup for lookup, one in _declared(assets, Lookup)}:
-        parts.append(reindexing(name, lookups, pace))
+        parts.append(reindex_definitions(name, lookups, pace))
     if watched := {spec.key: table for table, spec in tables.items() if _is_watched(spec)}:
-        parts.append(dg.Definitions(sensors=[watching(name, watched, pace)]))
+        parts.append(dg.Definitions(sensors=[watch_sensor(name, watched, pace)]))
     policies = [one for one in given if isinstance(one, MaintenanceSpec)]
     parts += [maintenance_definitions(scope, pace) for scope in _scopes(policies, assets, tables)]
     for kind, names in (

@@ -50,7 +50,7 @@ class _Poller:
         return answer.result() if wait([answer], LONGEST_POLL.total_seconds()).done else None
 
 
-def ingestion(sync: Sync, assets: dg.AssetsDefinition, pace: Pace) -> dg.Definitions:
+def sync_definitions(sync: Sync, assets: dg.AssetsDefinition, pace: Pace) -> dg.Definitions:
     keys = {ingest.name_of(spec.key, spec.metadata): spec.key for spec in assets.specs}
     source = ingest.source_key(assets)
     audits = audit.reconciliation(sync, keys, pace) if sync.reconcile else dg.Definitions()

@@ -13,7 +13,9 @@ from lakehouse_assets.sql.materialized.status import staleness
 from storage_core import InvalidInput
 
 
-def materializing(name: str, tables: Mapping[dg.AssetKey, Materialized], pace: Pace) -> dg.Definitions:
+def materialize_definitions(
+    name: str, tables: Mapping[dg.AssetKey, Materialized], pace: Pace
+) -> dg.Definitions:
     job = asset_job(f"{name}_materialize", "Bring materialized tables up to their inputs.", tables)
     automatic = {one.table: (key, one) for key, one in tables.items() if one.automatic}
     if not automatic:

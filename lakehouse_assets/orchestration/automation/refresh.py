@@ -29,7 +29,7 @@ class _Hints(msgspec.Struct, omit_defaults=True):
     reported: dict[str, int] = {}  # For each failing check, a checksum of what it last said.
 
 
-def refreshing(
+def refresh_definitions(
     name: str, tables: Mapping[dg.AssetKey, Derived], joined: Mapping[str, dg.AssetKey], pace: Pace
 ) -> dg.Definitions:
     """`joined` has the asset of each table that feeds fill."""

@@ -10,7 +10,7 @@ from lakehouse_assets.orchestration.automation.tick import Pace, Tick, asset_job
 from lakehouse_assets.orchestration.steps import checks
 
 
-def reindexing(name: str, lookups: Mapping[dg.AssetKey, Lookup], pace: Pace) -> dg.Definitions:
+def reindex_definitions(name: str, lookups: Mapping[dg.AssetKey, Lookup], pace: Pace) -> dg.Definitions:
     job = asset_job(f"{name}_reindex", "Bring lookup indexes up to their tables.", lookups)
     automatic = [(key, lookup) for key, lookup in lookups.items() if lookup.automatic]
     if not automatic:

@@ -9,7 +9,7 @@ from lakehouse_assets.orchestration.automation.tick import Pace, Tick, sensor
 from lakehouse_assets.orchestration.steps import report
 
 
-def watching(name: str, tables: Mapping[dg.AssetKey, str], pace: Pace) -> dg.SensorDefinition:
+def watch_sensor(name: str, tables: Mapping[dg.AssetKey, str], pace: Pace) -> dg.SensorDefinition:
     def evaluate(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         tick = Tick(context, str, tables, pace)
         for key, table_name in tick.in_turn(list(tables.items())):
