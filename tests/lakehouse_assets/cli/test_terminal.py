@@ -88,14 +88,14 @@ def test_a_closed_pipe_ends_the_command_quietly(catalog):
         assert (process.wait(60), process.stderr.read()) == (141, b"")
 
 
-@pytest.mark.parametrize("after", ["importing.cast", "importing.Catalog.create_table"])
+@pytest.mark.parametrize("after", ["importer.cast", "importer.Catalog.create_table"])
 def test_a_terminated_import_shows_progress_and_leaves_nothing(catalog, tmp_path, after):
     """The process is held, so that the signal comes at a known point."""
     (tmp_path / "rows.csv").write_text("n\n1\n")
     script = f"""
 import time
 from lakehouse_assets.cli import main
-from lakehouse_assets.transfer import importing
+from lakehouse_assets.transfer import importer
 
 def held(*arguments, real={after}, **named):
     real(*arguments, **named)
