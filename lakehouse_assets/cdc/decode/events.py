@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +30,8 @@ from lakehouse_assets.text.shapes import Shape
 from storage_core.errors import suggest
 from storage_core.format.schema import DELETE, INSERT, KEY_PREFIX, KIND, ROW_KIND, SEQUENCE, UPDATE_AFTER
 from storage_core.types.datatypes import STRING, TEXTS
+
+T = TypeVar("T")
 
 _OPS = {"c": INSERT, "r": INSERT, "u": UPDATE_AFTER, "d": DELETE, "t": order.TRUNCATE}
 
@@ -114,7 +118,7 @@ def decode(
     ]
     _check_key_is_named(groups, key, layout)
     for group in groups:
-        _prepare(group, [messages[row] for row in group.rows.tolist()], layout, named_key)
+        _prepare(group, picked(messages, group.rows), layout, named_key)
         if group.debezium and not group.shapes:
             _find_encodings(group, layout, base64_decimals=base64_decimals)
     while True:
@@ -149,6 +153,11 @@ def decode(
         for name in group.unfit
     ]
     return Events(table, rows, Layout(key, columns), untyped, tuple(dict.fromkeys(warnings)), logs)
+
+
+def picked(items: Sequence[T], rising: Sequence[int] | tk.Ints) -> Sequence[T]:
+    """The items at some strictly rising indexes. Mostly that is all of them, which costs nothing."""
+    return items if len(rising) == len(items) else [items[at] for at in np.asarray(rising).tolist()]
 
 
 def _unnamed(group: _Group, messages: Sequence[Message], folded: str, layout: Layout) -> tk.Mask:
@@ -187,8 +196,8 @@ def _tokenize(
         shapes = dialect.shapes(schema)
     except (ValueError, RecursionError) as error:
         raise tk.BadRow(rows[0], f"the message's schema cannot be read ({error})") from None
-    own = [messages[row] for row in rows]
-    ops = np.array([_OPS[message.op or ""] for message in own], np.int64)
+    own = picked(messages, rows)
+    ops = np.fromiter(map(_OPS.__getitem__, map(attrgetter("op"), own)), np.int64, len(own))
     images = [m.before if m.op == "d" else b"{}" if m.op == "t" else m.after for m in own]
     with tk.rows_of(rows):
         try:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import groupby
+from itertools import chain, groupby
 from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
@@ -79,11 +79,12 @@ def stamps_of(messages: Sequence[Message]) -> tuple[Stamps, dict[int, Log]]:
     ops = list(map(attrgetter("op"), messages))
     if "r" in ops:
         found.kind[:] = (np.array(ops) == "r") * READ
-    groups, start = defaultdict[tuple[Any, ...], list[int]](list), 0
+    runs, start = defaultdict[tuple[Any, ...], list[range]](list), 0
     for alike, run in groupby(sources, attrgetter("name", "snapshot", "file", "server_id")):
-        groups[alike] += range(start, start := start + len(list(run)))
-    for (server, snapshot, *_), rows in groups.items():
-        own, part = (sources, block) if len(groups) == 1 else ([sources[at] for at in rows], block[:, rows])
+        runs[alike].append(range(start, start := start + len(list(run))))
+    for (server, snapshot, *_), own_runs in runs.items():
+        rows = [] if len(runs) == 1 else list(chain(*own_runs))
+        own, part = ([sources[at] for at in rows], block[:, rows]) if rows else (sources, block)
         stamps = Stamps(*part)
         stamps.row[:] = NAMELESS
         # The connector has put the rows of an incremental snapshot in order.
@@ -172,11 +173,11 @@ def _binlog_start(file: str) -> int:
 
 
 def _ints(objects: Sequence[object], name: str, default: int = 0) -> Ints:
-    values = list(map(attrgetter(name), objects))
-    if values and type(values[0]) is int:
+    get = attrgetter(name)
+    if objects and type(get(objects[0])) is int:
         with suppress(TypeError, ValueError, OverflowError):
-            return np.fromiter(values, np.int64, len(values))
-    return np.array([value if type(value) is int else default for value in values], np.int64)
+            return np.fromiter(map(get, objects), np.int64, len(objects))
+    return np.array([value if type(value) is int else default for value in map(get, objects)], np.int64)
 
 
 def _extracted(texts: Sequence[str | None], pattern: str) -> Ints:

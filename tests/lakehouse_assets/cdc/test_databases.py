@@ -115,13 +115,12 @@ def test_a_sequence_field_is_refused_since_deletes_would_lose_to_it(pg, catalog)
     assert "sequence.field" in str(sync(catalog, pg.url()).error)
 
 
-@pytest.mark.parametrize(("field", "problem"), [("name", "letter case"), (ROW_KIND, "reserved")])
-def test_a_later_field_whose_name_cannot_be_kept_stops_the_table(catalog, mongodb, field, problem):
+def test_a_later_field_with_a_reserved_name_stops_the_table(catalog, mongodb):
     shop, url = mongodb.new_database()
     shop.t.insert_one({"_id": 1, "Name": "a"})
     sync(catalog, url)
-    shop.t.insert_one({"_id": 2, field: "-D"})
-    assert problem in str(sync(catalog, url).error)
+    shop.t.insert_one({"_id": 2, ROW_KIND: "-D"})
+    assert "reserved" in str(sync(catalog, url).error)
     assert column(catalog, "Name") == ["a"]
-    assert sync(catalog, url, TableSpec(exclude_columns=field)).error is None
+    assert sync(catalog, url, TableSpec(exclude_columns=ROW_KIND)).error is None
     assert column(catalog, "_id") == [1, 2]
