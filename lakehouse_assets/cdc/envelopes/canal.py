@@ -1,8 +1,7 @@
 """Canal's flat JSON messages, in which every value is text and `mysqlType` says what it means."""
 
 import base64
-import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import lru_cache, partial
 
 import msgspec
@@ -14,22 +13,18 @@ from lakehouse_assets.cdc.decode.messages import Dialect, Long, Message, Source
 from lakehouse_assets.cdc.envelopes import ddl
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser, json_messages, mistaken
 from lakehouse_assets.cdc.envelopes.pieces import Records
+from lakehouse_assets.cdc.mysql_dialect.types import MySQLColumn, column_of
 from lakehouse_assets.cdc.spec import Origin
 from lakehouse_assets.text import cells
 from lakehouse_assets.text import tokens as tk
 from lakehouse_assets.text.columns import Spelled, TypedColumn
-from lakehouse_assets.text.shapes import MAX_DIGITS, Shape
+from lakehouse_assets.text.shapes import Shape
 from storage_core.types.datatypes import BYTES, FLOATS, INTEGERS, STRING, Type
 
 _OPS = {"INSERT": "c", "INIT": "c", "UPDATE": "u", "DELETE": "d"}
 _PASSED = ("QUERY", "GTID", "XACOMMIT", "XAROLLBACK", "MHEARTBEAT", "TIDB_WATERMARK")
-_LABELS = re.compile(r"'((?:[^']|'')*+)'")
-_DEFINITION = re.compile(r"(\w+)\s*(?:\(\s*([0-9]{1,9})\s*(?:,\s*([0-9]{1,9})\s*)?\))?")
-_INTEGER_BITS = {"bool": 8, "boolean": 8, "tinyint": 8, "smallint": 16, "year": 16, "mediumint": 24}
-_INTEGER_BITS |= {"int": 32, "integer": 32, "bigint": 64, "serial": 65}
-_UNSIGNED_64 = Type("DECIMAL", size=20)
-_OTHERS = {"float": Type("FLOAT"), "double": Type("DOUBLE"), "real": Type("DOUBLE"), "date": Type("DATE")}
-_BINARY = re.compile(r"\w*(binary|blob|point|linestring|polygon|collection)|geometry")
+_ANY_BITS = Type("DECIMAL", size=20)
+_WIDER_BIT = f"does not fit a BIT of length 1. Declare the column as {_ANY_BITS}, and reload the table"
 
 
 class _Rows(msgspec.Struct, gc=False, rename="camel"):
@@ -59,19 +54,22 @@ class _MySQLText(Dialect):
     def respell(
         self, schema: bytes, name: str, tokens: pa.Array, shape: Shape | None, known: TypedColumn | None
     ) -> Spelled:
-        is_text = tk.kinds(tokens) == tk.TEXT
-        if shape is None or not is_text.any():
+        if shape is None:
             return Spelled(tokens, shape, known)
-        kind, definition = shape.type.kind, _definitions(schema)[name]
-        values = tk.unquoted(tk.only(tokens, is_text))
+        kind, column = shape.type.kind, _columns(schema)[name]
+        values = tk.unquoted(tk.only(tokens, tk.kinds(tokens) == tk.TEXT))
         if kind in (*INTEGERS, *FLOATS, "DECIMAL", "BOOLEAN"):
             values = pc.replace_substring_regex(values, r"^0+(\d)", r"\1")  # ZEROFILL, and the year 0000
             values = tk.only(values, tk.mask(pc.match_substring_regex(values, cells.NUMBER)))
+            if known and _keeps(known.type, shape.type, _definitions(schema)[name], values):
+                shape = Shape(known.type)
+            elif kind == "BOOLEAN" and not (known and known.state == "declared"):
+                tk.refuse(tokens, tk.mask(pc.match_substring_regex(values, r"[2-9]|..")), _WIDER_BIT)
         elif shape.type == BYTES:
             values = cells.quoted(tk.each(values, _base64, pa.string(), "is not binary data in ISO 8859-1"))
-        elif definition[:4].lower() in ("enum", "set(") and (labels := _LABELS.findall(definition)):
-            spell = _label if definition[0] in "eE" else _labels
-            values = cells.quoted(tk.each(values, partial(spell, labels), pa.string(), "has no label"))
+        elif column and column.labels:
+            spell = _label if column.kind == "enum" else _labels
+            values = cells.quoted(tk.each(values, partial(spell, column.labels), pa.string(), "has no label"))
         else:
             return Spelled(tokens, shape, known)
         return Spelled(pc.coalesce(values, tokens), shape, known)
@@ -120,46 +118,55 @@ def _definitions(schema: bytes) -> dict[str, str]:
 
 
 @lru_cache(maxsize=1024)
+def _columns(schema: bytes) -> dict[str, MySQLColumn | None]:
+    return {name: column_of(name, definition) for name, definition in _definitions(schema).items()}
+
+
+@lru_cache(maxsize=1024)
 def _shapes(schema: bytes) -> dict[str, Shape]:
-    kinds = {name: definition.lower() for name, definition in _definitions(schema).items()}
-    return {name: Shape(_type(it), "json" if it == "json" else "plain") for name, it in kinds.items()}
+    return {name: _shape(it, "(" in _definitions(schema)[name]) for name, it in _columns(schema).items()}
 
 
-def _type(definition: str) -> Type:
-    """As from MySQL itself, except where Canal, or a tool that imitates it, tells less."""
-    if not (found := _DEFINITION.match(definition)):
-        return STRING
-    word, size, scale = found[1], int(found[2]) if found[2] else None, int(found[3] or 0)
-    if word in _INTEGER_BITS:
-        bits = _INTEGER_BITS[word] + ("unsigned" in definition or "zerofill" in definition)
-        return next((Type(it) for at, it in enumerate(INTEGERS) if bits <= 8 << at), _UNSIGNED_64)
-    if word == "bit":
-        return Type("BOOLEAN") if size == 1 else Type("BIGINT") if size and size < 64 else _UNSIGNED_64
-    if word in ("decimal", "numeric", "dec", "fixed") and size and scale <= size <= MAX_DIGITS:
-        return Type("DECIMAL", size=size, scale=scale)
-    if word in ("datetime", "timestamp"):  # the latter is in Canal's own time zone, which it does not name
-        return Type("TIMESTAMP", size=6 if size is None else min(size, 6))
-    return BYTES if _BINARY.fullmatch(word) else _OTHERS.get(word, STRING)
+def _shape(column: MySQLColumn | None, sized: bool) -> Shape:
+    """The binary log's type, except where Canal tells less. Tools that imitate it leave sizes out."""
+    if column is None or column.kind == "vector":
+        return Shape(STRING)
+    if column.kind == "decimal" and (column.is_wide or not sized or column.scale > column.size):
+        return Shape(STRING)
+    if column.kind in ("datetime", "timestamp"):  # the latter is in Canal's time zone, which it does not name
+        return Shape(Type("TIMESTAMP", size=min(column.size, 6) if sized else 6))
+    return Shape(column.type, "json" if column.kind == "json" else "plain")
+
+
+def _keeps(stored: Type, wanted: Type, definition: str, numbers: pa.Array) -> bool:
+    """Whether a column keeps the type that the release 0.1.0 gave to a bare `bit` or a `float(30)`.
+
+    The latter does for as long as a FLOAT gives each number back as it is written.
+    """
+    if (stored.kind, wanted.kind) != ("FLOAT", "DOUBLE") or not definition.lower().startswith("float"):
+        return wanted.kind == "BOOLEAN" and stored == _ANY_BITS
+    exact = numbers.cast(pa.float64())
+    return bool(exact.cast(pa.float32()).cast(pa.string()).cast(pa.float64()).equals(exact))
 
 
 def _base64(text: str) -> str:
     return base64.b64encode(text.encode("latin-1")).decode()
 
 
-def _label(labels: list[str], text: str) -> str:
+def _label(labels: Sequence[str], text: str) -> str:
     """An ENUM comes as its index, counted from 1."""
     if not text.isdecimal():
         return text
     if int(text) > len(labels):
         raise ValueError(text)
-    return labels[int(text) - 1].replace("''", "'") if int(text) else ""
+    return labels[int(text) - 1] if int(text) else ""
 
 
-def _labels(labels: list[str], text: str) -> str:
+def _labels(labels: Sequence[str], text: str) -> str:
     """A SET comes as a mask of bits, in a signed integer."""
     if not text.removeprefix("-").isdecimal():
         return text
     bits = int(text) % 2**64
     if bits >> len(labels):
         raise ValueError(text)
-    return ",".join(label.replace("''", "'") for at, label in enumerate(labels) if bits >> at & 1)
+    return ",".join(label for at, label in enumerate(labels) if bits >> at & 1)

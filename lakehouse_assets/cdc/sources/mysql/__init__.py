@@ -1,4 +1,8 @@
-"""MySQL as a source: chunks of its tables, then its binary log."""
+"""MySQL as a source: chunks of its tables, then its binary log.
+
+A value is the same whether it comes from a SELECT or from the log. Whatever may have changed rows without
+logging them makes a table stale, so that it is loaded again. Types and DDL are read by `cdc.mysql_dialect`.
+"""
 
 from lakehouse_assets import extras
 from lakehouse_assets.cdc.sources.database import Database

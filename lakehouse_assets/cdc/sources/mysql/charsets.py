@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_assets.cdc.changes import unfit
+from lakehouse_assets.cdc.mysql_dialect.tokens import quoted
 from lakehouse_assets.cdc.sources.mysql.connection import Control
-from lakehouse_assets.cdc.sources.mysql.tokens import quoted
 from storage_core.errors import Unsupported
 
 _UTF8 = ("utf8", "utf8mb3", "utf8mb4", "binary")

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from lakehouse_assets.cdc.mysql_dialect.tokens import quoted
 from lakehouse_assets.cdc.results import Finding
 from lakehouse_assets.cdc.sink.databases.suspects import trimmed
 from lakehouse_assets.cdc.sources.database import (
@@ -26,7 +27,6 @@ from lakehouse_assets.cdc.sources.mysql.changes import Changes
 from lakehouse_assets.cdc.sources.mysql.columns import as_digits
 from lakehouse_assets.cdc.sources.mysql.connection import Connection, Control, Settings
 from lakehouse_assets.cdc.sources.mysql.select import select
-from lakehouse_assets.cdc.sources.mysql.tokens import quoted
 from lakehouse_assets.cdc.spec import Origin, qualified
 from lakehouse_assets.clients.address import Address
 from storage_core.errors import InvalidInput, Unavailable, Unsupported

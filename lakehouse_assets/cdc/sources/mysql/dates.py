@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from lakehouse_assets.cdc.changes import unfit
+from lakehouse_assets.cdc.mysql_dialect.types import MySQLColumn
 from lakehouse_assets.cdc.sources.database import Reading
 from lakehouse_assets.cdc.sources.mysql.cells import Cells, Matrix, Numbers, digits, texts
-from lakehouse_assets.cdc.sources.mysql.columns import Column
 from storage_core.types.datatypes import TEXTS
 
 
@@ -22,7 +22,7 @@ class Parts(NamedTuple):
     micros: Numbers
 
 
-def parts_of_text(column: Column, cells: Cells) -> Parts:
+def parts_of_text(column: MySQLColumn, cells: Cells) -> Parts:
     """The parts of `2024-01-31 08:00:00.123`, or of as much of it as the column has."""
     matrix = cells.matrix(20 + column.size).astype(np.int64) - ord("0")
 
@@ -44,7 +44,7 @@ def parts_of_epoch(seconds: Numbers, micros: Numbers) -> Parts:
     return Parts((count // 12 + 1970) * real, (count % 12 + 1) * real, day * real, seconds % 86400, micros)
 
 
-def date_values(column: Column, cells: Cells, parts: Parts, reading: Reading) -> dict[str, pa.Array]:
+def date_values(column: MySQLColumn, cells: Cells, parts: Parts, reading: Reading) -> dict[str, pa.Array]:
     """The values of a date column: its text, if the table has it as a STRING."""
     wanted = reading.types.get(column.name)
     if wanted and wanted.kind in TEXTS:
@@ -55,7 +55,7 @@ def date_values(column: Column, cells: Cells, parts: Parts, reading: Reading) ->
     return unfit.with_text(column.name, found, _written(column, cells, parts))
 
 
-def _moments(column: Column, cells: Cells, parts: Parts) -> pa.Array:
+def _moments(column: MySQLColumn, cells: Cells, parts: Parts) -> pa.Array:
     """The dates or timestamps. One that the calendar lacks, such as 0000-00-00 or 2023-02-30, is null."""
     months = ((parts.year - 1970) * 12 + parts.month - 1).astype("M8[M]")
     days = months.astype("M8[D]").astype(np.int64) + parts.day - 1
@@ -67,7 +67,7 @@ def _moments(column: Column, cells: Cells, parts: Parts) -> pa.Array:
     return pa.array(micros // (1000 if column.type.unit == "ms" else 1), mask=null).view(column.type.arrow)
 
 
-def _written(column: Column, cells: Cells, parts: Parts) -> pa.Array:
+def _written(column: MySQLColumn, cells: Cells, parts: Parts) -> pa.Array:
     """The text that MySQL shows, which also has room for what the calendar lacks."""
     pieces: list[Matrix | str] = [
         digits(parts.year, 4),
@@ -81,7 +81,7 @@ def _written(column: Column, cells: Cells, parts: Parts) -> pa.Array:
     return texts(pieces, cells.null)
 
 
-def after_hours(column: Column, seconds: Numbers, micros: Numbers) -> list[Matrix | str]:
+def after_hours(column: MySQLColumn, seconds: Numbers, micros: Numbers) -> list[Matrix | str]:
     """The characters of `:59:59.999`, with the column's number of fraction digits."""
     pieces: list[Matrix | str] = [":", digits(seconds // 60 % 60, 2), ":", digits(seconds % 60, 2)]
     if column.size:

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 
+from lakehouse_assets.cdc.mysql_dialect.types import column_of
 from lakehouse_assets.cdc.sources import database as protocol
-from lakehouse_assets.cdc.sources.mysql.columns import as_digits, column_of
+from lakehouse_assets.cdc.sources.mysql.columns import as_digits, described
 from lakehouse_assets.cdc.sources.mysql.connection import Control
 from lakehouse_assets.cdc.sources.mysql.foreign_keys import with_foreign_keys
 from lakehouse_assets.cdc.sources.mysql.preflight import logs_cascades
@@ -35,7 +36,7 @@ def tables(control: Control, database: str) -> list[protocol.SourceTable]:
         )
     ):
         if column := column_of(name, kind):
-            columns[schema, "", table].append(column.described)
+            columns[schema, "", table].append(described(column))
         else:
             detail[schema, "", table]["unknown"] = f"{name} {kind}"
     keys = {origin: tuple(name for name, _ in it) for origin, it in key_parts(control, database).items()}

@@ -6,11 +6,12 @@ from functools import cache, partial
 
 import msgspec
 
+from lakehouse_assets.cdc.mysql_dialect.ddl import Clause
+from lakehouse_assets.cdc.mysql_dialect.tokens import quoted
 from lakehouse_assets.cdc.sources.database import Broken, Cascaded, ForeignKey, Rows, SourceTable, Stale
 from lakehouse_assets.cdc.sources.mysql import binlog
 from lakehouse_assets.cdc.sources.mysql.connection import Control, Denied
 from lakehouse_assets.cdc.sources.mysql.rows import RowDecoder
-from lakehouse_assets.cdc.sources.mysql.tokens import Token, quoted
 from lakehouse_assets.cdc.spec import Origin, qualified
 from storage_core.errors import NotFound
 
@@ -118,26 +119,25 @@ class Ancestry:
         reason = f"{qualified(ancestor)} cascades into it, and {reason}"
         return [Stale(origin, at, reason) for origin in self.descendants.get(ancestor, ())]
 
-    def altered(self, origin: Origin, clauses: Sequence[list[Token]], at: str) -> list[Stale]:
+    def altered(self, origin: Origin, clauses: Sequence[Clause], at: str) -> list[Stale]:
         """The tables that may have missed a cascade because of an ALTER TABLE."""
         for clause in clauses:
-            words = [token.word for token in clause if token.word != "COLUMN"]
-            names = [token.text.lower() for token in clause if token.word != "COLUMN"]
-            match words:
-                case ["DROP", "FOREIGN" | "CONSTRAINT", *_] if names[-1] in self._names[origin]:
-                    self._names[origin].remove(names[-1])
+            last = clause.tokens[-1].text
+            match [token.word for token in clause.tokens]:
+                case ["DROP", "FOREIGN" | "CONSTRAINT", *_] if last.lower() in self._names[origin]:
+                    self._names[origin].remove(last.lower())
                     continue
                 case ["DROP", "FOREIGN" | "CONSTRAINT", *_] if not self._logged:
-                    reason = f"its constraint {clause[-1].text}, which may have cascaded, was dropped"
-                case ["RENAME" | "CHANGE", *_] if self._renames(origin, clause, names):
+                    reason = f"its constraint {last}, which may have cascaded, was dropped"
+                case _ if self._renames(origin, clause):
                     reason = "it was renamed, or a column of a foreign key was"
                 case _:
                     continue
             return [Stale(origin, at, reason)] * (origin in self._mirrored) + self.stale(origin, at, reason)
         return []
 
-    def _renames(self, origin: Origin, clause: list[Token], names: list[str]) -> bool:
-        if clause[0].word == "RENAME" and clause[1].word != "COLUMN":
-            return clause[1].word not in ("INDEX", "KEY") and origin in self.descendants
-        old, new = names[1], names[2 if clause[0].word == "CHANGE" else 3]
+    def _renames(self, origin: Origin, clause: Clause) -> bool:
+        if clause.action == "rename table":
+            return origin in self.descendants
+        old, new = clause.name.lower(), (clause.new_name or clause.name).lower()
         return old != new and bool({old, new} & self._columns[origin])

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from lakehouse_assets.cdc.mysql_dialect.tokens import quoted
 from lakehouse_assets.cdc.results import Finding
 from lakehouse_assets.cdc.sources.database import SourceTable, Wanted
 from lakehouse_assets.cdc.sources.mysql.connection import Connection, Control, Denied
-from lakehouse_assets.cdc.sources.mysql.tokens import quoted
 from lakehouse_assets.cdc.spec import Origin, qualified
 from storage_core.errors import NotFound
 

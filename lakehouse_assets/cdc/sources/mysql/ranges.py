@@ -10,11 +10,12 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from lakehouse_assets.cdc.mysql_dialect.tokens import quoted
+from lakehouse_assets.cdc.mysql_dialect.types import MySQLColumn
 from lakehouse_assets.cdc.sources.database import SourceTable
-from lakehouse_assets.cdc.sources.mysql.columns import Column, columns_of
+from lakehouse_assets.cdc.sources.mysql.columns import columns_of
 from lakehouse_assets.cdc.sources.mysql.connection import Control
 from lakehouse_assets.cdc.sources.mysql.definitions import key_parts
-from lakehouse_assets.cdc.sources.mysql.tokens import quoted
 from storage_core.errors import Corrupt
 
 # An ENUM, for one, sorts by its number but compares by its label.
@@ -44,7 +45,7 @@ def chunks(control: Control, table: SourceTable, rows: int) -> list[str]:
     return [msgspec.json.encode(_Range(names, *pair)).decode() for pair in pairwise([[], *bounds, []])]
 
 
-def _spaced(control: Control, table: SourceTable, columns: list[Column], rows: int) -> list[list[str]]:
+def _spaced(control: Control, table: SourceTable, columns: list[MySQLColumn], rows: int) -> list[list[str]]:
     """Even bounds for an integer key that has few gaps. They cost no scan."""
     if [column.kind for column in columns] != ["integer"]:
         return []
@@ -60,7 +61,7 @@ def _spaced(control: Control, table: SourceTable, columns: list[Column], rows: i
     return [[str(bound)] for bound in range(low + rows - 1, high, rows)]
 
 
-def _walked(control: Control, table: SourceTable, columns: list[Column], rows: int) -> list[list[str]]:
+def _walked(control: Control, table: SourceTable, columns: list[MySQLColumn], rows: int) -> list[list[str]]:
     """Every so-manyth key of the index."""
     names = [column.name for column in columns]
     listed = ", ".join(
@@ -122,7 +123,7 @@ def _text(value: Any) -> bytes:
     return (f"{Decimal(value):f}" if isinstance(value, Decimal | int) else str(value)).encode()
 
 
-def _literal(column: Column, text: bytes) -> str:
+def _literal(column: MySQLColumn, text: bytes) -> str:
     if column.kind in ("integer", "decimal", "year", "bit") and re.fullmatch(rb"-?\d+(\.\d+)?", text):
         return text.decode()
     return f"{'' if column.kind == 'bytes' else '_utf8mb4 '}X'{text.hex()}'"

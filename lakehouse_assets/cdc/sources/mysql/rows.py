@@ -11,6 +11,7 @@ from lakehouse_assets.cdc.sources.database import Decoded, Reading
 from lakehouse_assets.cdc.sources.mysql import binlog
 from lakehouse_assets.cdc.sources.mysql.cells import Cells
 from lakehouse_assets.cdc.sources.mysql.charsets import Charsets, utf8
+from lakehouse_assets.cdc.sources.mysql.columns import described
 from lakehouse_assets.cdc.sources.mysql.cursor import decoding
 from lakehouse_assets.cdc.sources.mysql.dates import date_values
 from lakehouse_assets.cdc.sources.mysql.images import column_cells, completed, differ, row_starts
@@ -30,7 +31,7 @@ class RowDecoder:
             else it
             for it in columns
         ]
-        self.columns = tuple(logged.column.described for logged in self._logged)
+        self.columns = tuple(described(logged.column) for logged in self._logged)
         self._all = (1 << len(columns)) - 1
 
     def images(self, kind: int, body: bytes) -> bytes | None:

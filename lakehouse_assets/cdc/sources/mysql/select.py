@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from lakehouse_assets.cdc.mysql_dialect.tokens import quoted
+from lakehouse_assets.cdc.mysql_dialect.types import MySQLColumn
 from lakehouse_assets.cdc.sources.database import Reading, SourceTable
 from lakehouse_assets.cdc.sources.mysql.cells import Cells, gather, little_endian
 from lakehouse_assets.cdc.sources.mysql.charsets import utf8
-from lakehouse_assets.cdc.sources.mysql.columns import Column, columns_of
+from lakehouse_assets.cdc.sources.mysql.columns import columns_of
 from lakehouse_assets.cdc.sources.mysql.connection import QUERY, Connection
 from lakehouse_assets.cdc.sources.mysql.dates import date_values, parts_of_text
-from lakehouse_assets.cdc.sources.mysql.tokens import quoted
 from lakehouse_assets.cdc.sources.mysql.values import vectors, wide_decimals
 
 BATCH_BYTES = 8 << 20
@@ -47,7 +48,7 @@ def select(
             rows, size = [], 0
 
 
-def _decoded(columns: Sequence[Column], rows: list[bytes], reading: Reading) -> pa.Table:
+def _decoded(columns: Sequence[MySQLColumn], rows: list[bytes], reading: Reading) -> pa.Table:
     data = np.frombuffer(b"".join([*rows, b"\0"]), np.uint8)
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     at = lengths.cumsum() - lengths
@@ -63,7 +64,7 @@ def _decoded(columns: Sequence[Column], rows: list[bytes], reading: Reading) -> 
     return pa.table(arrays)
 
 
-def _values(column: Column, cells: Cells, reading: Reading) -> dict[str, pa.Array]:
+def _values(column: MySQLColumn, cells: Cells, reading: Reading) -> dict[str, pa.Array]:
     match column.kind:
         case "date" | "datetime" | "timestamp":
             return date_values(column, cells, parts_of_text(column, cells), reading)

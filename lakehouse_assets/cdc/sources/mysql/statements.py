@@ -7,26 +7,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from lakehouse_assets.cdc.mysql_dialect.ddl import COMPUTED, Clause, TableName, read_ddl, table_names
+from lakehouse_assets.cdc.mysql_dialect.tokens import STRICT, Token, tokens
+from lakehouse_assets.cdc.mysql_dialect.types import MySQLColumn, column_of
 from lakehouse_assets.cdc.sources.database import Altered, SourceTable, Stale, Truncated
-from lakehouse_assets.cdc.sources.mysql.columns import Column, column_of, columns_of
+from lakehouse_assets.cdc.sources.mysql.columns import columns_of
 from lakehouse_assets.cdc.sources.mysql.foreign_keys import Ancestry
-from lakehouse_assets.cdc.sources.mysql.tokens import STRICT, Token, split, tokens
 from lakehouse_assets.cdc.spec import Origin
 
 Effect = Altered | Stale | Truncated
 
 _AS_STATEMENT = "a session with binlog_format other than ROW may have changed it"
-_NOT_COLUMNS = {
-    "CHECK",
-    "CONSTRAINT",
-    "FOREIGN",
-    "FULLTEXT",
-    "INDEX",
-    "KEY",
-    "PARTITION",
-    "SPATIAL",
-    "UNIQUE",
-}
 _HARMLESS = {
     "ALGORITHM", "ALTER", "AUTOEXTEND_SIZE", "AUTO_INCREMENT", "AVG_ROW_LENGTH", "CHARACTER", "CHARSET",
     "CHECKSUM", "COLLATE", "COMMENT", "COMPRESSION", "DEFAULT", "DELAY_KEY_WRITE", "DISABLE", "ENABLE",
@@ -35,8 +26,6 @@ _HARMLESS = {
     "WITH", "WITHOUT",
 }  # fmt: skip
 _HARMLESS_TO_THE_END = {"ANALYZE", "CHECK", "COALESCE", "OPTIMIZE", "ORDER", "REBUILD", "REORGANIZE"}
-_COMPUTING = {"AS", "AUTO_INCREMENT", "SERIAL"}
-_MODIFIERS = {"LOW_PRIORITY", "HIGH_PRIORITY", "DELAYED", "IGNORE", "INTO", "TABLE", "IF", "EXISTS"}
 
 
 @dataclass(frozen=True)
@@ -86,61 +75,47 @@ class Definitions:
     def effects(self, statement: Statement, at: str) -> Iterator[Effect]:
         """What the statement did."""
         parts = tokens(statement.sql, statement.mode)
-        words = [token.word for token in parts]
+        ddl = read_ddl(parts)
 
-        def stale(sequence: Sequence[Token], reason: str, *, only_first: bool = False) -> list[Stale]:
-            return self.stale(
-                self._named(sequence, statement.database)[: 1 if only_first else None], at, reason
-            )
+        def named(names: Sequence[TableName]) -> list[Origin]:
+            return [it for own, name in names if (it := self.origin(own or statement.database, name))]
 
-        match words:
-            case ["TRUNCATE", *_]:
-                named = self._named(parts[1:], statement.database)
-                yield from (Truncated(it, at) for it in named if it and it in self._columns)
-            case ["DROP", "TABLE" | "TABLES", *_]:
-                named = self._named(parts[2:], statement.database)
-                yield from self.stale(named, at, "it was dropped", dropped=True)
-            case ["DROP", "DATABASE" | "SCHEMA", *_]:
-                inside = (it for key, it in self._origins.items() if key[0] == self._fold(parts[-1].text))
+        match ddl.action:
+            case "truncate":
+                yield from (Truncated(it, at) for it in named(ddl.tables) if it in self._columns)
+            case "drop table":
+                yield from self.stale(named(ddl.tables), at, "it was dropped", dropped=True)
+            case "drop database":
+                inside = (it for key, it in self._origins.items() if key[0] == self._fold(ddl.tables[0][0]))
                 yield from self.stale(inside, at, "its database was dropped", dropped=True)
-            case ["RENAME", "TABLE" | "TABLES", *_]:
-                yield from stale(
-                    [it for it in parts[2:] if it.word != "TO"], "a table of its name was renamed"
-                )
-            case ["ALTER", "TABLE", *_]:
-                clauses = split(parts[5 if words[3:4] == ["."] else 3 :])
-                if origin := self._named(parts[2:], statement.database)[0]:
-                    yield from self._ancestry.altered(origin, clauses, at)
-                if origin and origin in self._columns:
-                    yield from self._altered(origin, clauses, at, strict=bool(statement.mode & STRICT))
-                for first, *rest in clauses:
+            case "rename table":
+                yield from self.stale(named(ddl.tables), at, "a table of its name was renamed")
+            case "alter table":
+                for origin in named(ddl.tables):
+                    yield from self._ancestry.altered(origin, ddl.clauses, at)
+                    if origin in self._columns:
+                        yield from self._altered(
+                            origin, ddl.clauses, at, strict=bool(statement.mode & STRICT)
+                        )
+                for first, *rest in (clause.tokens for clause in ddl.clauses):
                     if first.word == "EXCHANGE":
-                        yield from stale(rest[3:], "it was exchanged with a partition", only_first=True)
+                        other = named(table_names(rest[3:])[:1])
+                        yield from self.stale(other, at, "it was exchanged with a partition")
+        match words := [token.word for token in parts]:
             case ["REPLACE", *_] if _has(words, "SELECT", "COUNT") or _has(words, "AS", "CRC"):
-                yield from stale(parts[1:], _AS_STATEMENT, only_first=True)  # as from pt-table-checksum
+                # As from pt-table-checksum.
+                yield from self.stale(named(table_names(parts[1:])[:1]), at, _AS_STATEMENT)
             case ["INSERT" | "REPLACE" | "LOAD" | "UPDATE" | "DELETE" | "WITH" | "SELECT" | "DO", *_]:
                 # Through triggers, views and functions it can reach tables that it does not name.
                 used = {*map(self._fold, statement.used)}
                 reached = (it for key, it in self._origins.items() if key[0] in used or not used)
                 yield from self.stale(reached, at, _AS_STATEMENT)
 
-    def _named(self, sequence: Sequence[Token], database: str) -> list[Origin | None]:
-        """Each name taken as a table's."""
-        found, at = [], 0
-        while at < len(sequence):
-            if at + 2 < len(sequence) and sequence[at + 1].word == ".":
-                found.append(self.origin(sequence[at].text, sequence[at + 2].text))
-                at += 2
-            elif sequence[at].word not in _MODIFIERS:
-                found.append(self.origin(database, sequence[at].text))
-            at += 1
-        return found or [None]
-
-    def _altered(self, origin: Origin, clauses: list[list[Token]], at: str, *, strict: bool) -> list[Effect]:
+    def _altered(self, origin: Origin, clauses: Sequence[Clause], at: str, *, strict: bool) -> list[Effect]:
         change = _Alteration(self._columns[origin], strict)
         try:
             for clause in clauses:
-                if clause[0].word in _HARMLESS_TO_THE_END:  # their lists have commas of their own
+                if clause.tokens[0].word in _HARMLESS_TO_THE_END:  # their lists have commas of their own
                     break
                 change.read(clause)
         except _Rewritten as reason:
@@ -154,40 +129,36 @@ class Definitions:
 class _Alteration:
     """The clauses of one ALTER TABLE, which all name the columns as they were before it."""
 
-    def __init__(self, columns: dict[str, set[Column]], strict: bool) -> None:
+    def __init__(self, columns: dict[str, set[MySQLColumn]], strict: bool) -> None:
         self._columns, self._strict = columns, strict
-        self._defined: dict[str, set[Column]] = {}
+        self._defined: dict[str, set[MySQLColumn]] = {}
         self.dropped: list[str] = []
         self.renamed: dict[str, str] = {}
 
-    def read(self, clause: list[Token]) -> None:
-        verb, *rest = clause
-        words = [token.word for token in rest]
-        body = rest[1:] if words[:1] == ["COLUMN"] else rest
-        match [verb.word, *words]:
-            case ["ADD" | "DROP", *_] if "PRIMARY" in words:
+    def read(self, clause: Clause) -> None:
+        verb, texts = clause.tokens[0].word, {token.text.upper() for token in clause.tokens}
+        match clause.action:
+            case "primary key":
                 raise _Rewritten("its primary key changed")
-            case ["DROP" | "TRUNCATE" | "EXCHANGE", "PARTITION", *_]:
-                raise _Rewritten(f"of {verb.word} PARTITION")
-            case ["ADD" | "DROP" | "RENAME", second, *_] if second in _NOT_COLUMNS:
+            case "remove partition":
+                raise _Rewritten(f"of {verb} PARTITION")
+            case "add column" if clause.fills_old_rows:
+                raise _Rewritten(f"the new column {clause.name} has values in the old rows")
+            case "add column":
+                column = column_of(clause.name, clause.definition)
+                self._defined[clause.name.lower()] = {column} if column else set()
+            case "drop column":
+                self.dropped.append(self._spelled(clause.name))
+            case "rename column":
+                self._rename(clause.name, clause.new_name)
+            case "change column":
+                self._change(clause.name, clause.new_name, clause.definition)
+            case "other" if verb == "CONVERT" and self._strict and "BINARY" not in texts:
                 pass
-            case ["ADD", _, *_] if body:
-                for definition in split(body[0].inside) or [body]:
-                    self._add(definition)
-            case ["DROP", _, *_] if body:
-                self.dropped.append(self._spelled(body[0].text))
-            case ["RENAME", "COLUMN", _, "TO", _, *_]:
-                self._rename(body[0].text, body[2].text)
-            case ["MODIFY", _, _, *_] if len(body) > 1:
-                self._change(body[0].text, body[0].text, body[1:])
-            case ["CHANGE", _, _, _, *_] if len(body) > 2:
-                self._change(body[0].text, body[1].text, body[2:])
-            case ["CONVERT", *_] if self._strict and not any(it.text.upper() == "BINARY" for it in rest):
+            case "other" if verb == "ENGINE" and "INNODB" in texts:
                 pass
-            case ["ENGINE", *_] if any(token.text.upper() == "INNODB" for token in rest):
-                pass
-            case [word, *_] if word not in _HARMLESS:
-                raise _Rewritten(f"ALTER TABLE ... {verb.word} may have changed its rows")
+            case "other" | "rename table" if verb not in _HARMLESS:
+                raise _Rewritten(f"ALTER TABLE ... {verb} may have changed its rows")
 
     def apply(self) -> None:
         for name in (*self.dropped, *self.renamed):
@@ -197,34 +168,20 @@ class _Alteration:
     def _spelled(self, name: str) -> str:
         return next((column.name for column in self._columns.get(name.lower(), ())), name)
 
-    def _add(self, definition: list[Token]) -> None:
-        name, words = definition[0].text, [token.word for token in definition[1:]]
-        if definition[0].word in _NOT_COLUMNS:
-            return
-        if (
-            _COMPUTING & set(words)
-            or _has(words, "NOT", "NULL")
-            or ("DEFAULT" in words and not _has(words, "DEFAULT", "NULL"))
-            or (words[:1] == ["TIMESTAMP"] and "NULL" not in words)  # on some servers that implies a default
-            or {"PRIMARY", "KEY"} & {definition[0].word, *words}
-        ):
-            raise _Rewritten(f"the new column {name} has values in the old rows")
-        column = column_of(name, definition[1:]) if words else None
-        self._defined[name.lower()] = {column} if column else set()
-
     def _rename(self, old: str, new: str) -> None:
         if self._spelled(old) != new:
             self.renamed[self._spelled(old)] = new
         known = (*self._columns.get(old.lower(), ()), *self._columns.get(new.lower(), ()))
         self._defined[new.lower()] = {replace(it, name=new) for it in known}
 
-    def _change(self, old: str, new: str, definition: list[Token]) -> None:
+    def _change(self, old: str, new: str, definition: Sequence[Token]) -> None:
         column, before = column_of(new, definition), self._columns.get(old.lower())
         words = [token.word for token in definition]
         if (
             not (column and before and all(it.survives(column, strict=self._strict) for it in before))
-            or _COMPUTING & set(words)
+            or COMPUTED & set(words)
             or "PRIMARY" in words
+            or "REAL" in words  # which is FLOAT in one sql_mode
             or any(token.text.upper() in ("BINARY", "BYTE") for token in definition[1:])
             or (column.kind in ("float", "double") and "(" in words)  # DOUBLE(8,2) rounds
             or (

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import repeat
 
-from lakehouse_assets.cdc.sources.mysql.columns import Column, Kind
+from lakehouse_assets.cdc.mysql_dialect.types import Kind, MySQLColumn
 from lakehouse_assets.cdc.sources.mysql.cursor import Cursor
 from storage_core.errors import Unsupported
 
@@ -22,7 +22,7 @@ _USUAL_LABEL_COLLATION, _LABEL_COLLATIONS = 10, 11
 class Logged:
     """A column as the log holds it: in `width` bytes, or after a length of `prefix` bytes."""
 
-    column: Column
+    column: MySQLColumn
     width: int = 0
     prefix: int = 0
     collation: int = BINARY
@@ -75,35 +75,35 @@ def decimal_bytes(count: int) -> int:
 
 def _logged(code: int, details: Cursor) -> Logged:
     if code in _INTEGERS:
-        return Logged(Column("", "integer", _INTEGERS[code]), _INTEGERS[code])
+        return Logged(MySQLColumn("", "integer", _INTEGERS[code]), _INTEGERS[code])
     if code in _TIMES:
         (kind, width), size = _TIMES[code], details.number(1)
-        return Logged(Column("", kind, size), width + (size + 1) // 2)
+        return Logged(MySQLColumn("", kind, size), width + (size + 1) // 2)
     if code in _LARGE:
-        return Logged(Column("", _LARGE[code]), prefix=details.number(1))
+        return Logged(MySQLColumn("", _LARGE[code]), prefix=details.number(1))
     match code:
         case 4 | 5:
-            return Logged(Column("", "float" if code == 4 else "double"), details.number(1))
+            return Logged(MySQLColumn("", "float" if code == 4 else "double"), details.number(1))
         case 10 | 14:
-            return Logged(Column("", "date"), 3)
+            return Logged(MySQLColumn("", "date"), 3)
         case 13:
-            return Logged(Column("", "year"), 1)
+            return Logged(MySQLColumn("", "year"), 1)
         case 15:
-            return Logged(Column("", "text"), prefix=1 + (details.number(2) > 255))
+            return Logged(MySQLColumn("", "text"), prefix=1 + (details.number(2) > 255))
         case 16:
             bits = details.number(1) + 8 * details.number(1)
-            return Logged(Column("", "bit", bits), (bits + 7) // 8)
+            return Logged(MySQLColumn("", "bit", bits), (bits + 7) // 8)
         case 246:
             size, scale = details.take(2)
             return Logged(
-                Column("", "decimal", size, scale), decimal_bytes(size - scale) + decimal_bytes(scale)
+                MySQLColumn("", "decimal", size, scale), decimal_bytes(size - scale) + decimal_bytes(scale)
             )
         case 254:
             real, size = details.take(2)
             if real in (247, 248):
-                return Logged(Column("", "enum" if real == 247 else "set"), size)
+                return Logged(MySQLColumn("", "enum" if real == 247 else "set"), size)
             size |= (~real & 0x30) << 4  # two bits of the length are kept, inverted, in the type
-            return Logged(Column("", "text", size), prefix=1 + (size > 255))
+            return Logged(MySQLColumn("", "text", size), prefix=1 + (size > 255))
     raise Unsupported(f"a column has the unknown type {code}. Convert it with ALTER TABLE ... FORCE;")
 
 

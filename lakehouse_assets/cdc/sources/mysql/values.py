@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_assets.cdc.changes import unfit
+from lakehouse_assets.cdc.mysql_dialect.types import MAX_DIGITS, MySQLColumn
 from lakehouse_assets.cdc.sources.database import Reading
 from lakehouse_assets.cdc.sources.mysql import dates
 from lakehouse_assets.cdc.sources.mysql.binary_json import digit_groups, json_text
@@ -19,7 +20,6 @@ from lakehouse_assets.cdc.sources.mysql.cells import (
     little_endian,
     texts,
 )
-from lakehouse_assets.cdc.sources.mysql.columns import MAX_DIGITS, Column
 from lakehouse_assets.cdc.sources.mysql.table_map import Logged, decimal_bytes
 from storage_core.types.datatypes import FLOATS, TEXTS
 
@@ -59,7 +59,7 @@ def values(logged: Logged, cells: Cells) -> pa.Array:
     return pc.binary_join_element_wise(cells.binary(), padding, b"")
 
 
-def wide_decimals(column: Column, texts: pa.Array, reading: Reading) -> dict[str, pa.Array]:
+def wide_decimals(column: MySQLColumn, texts: pa.Array, reading: Reading) -> dict[str, pa.Array]:
     """The values of a decimal with more digits than a table's can have, in the type that the table has."""
     held = reading.types.get(column.name, column.type)
     if held.kind in TEXTS:
@@ -76,7 +76,7 @@ def vectors(cells: Cells) -> pa.Array:
     _, bounds, data = cells.binary().buffers()
     offsets = np.frombuffer(bounds, np.int32, len(cells.null) + 1) // 4
     floats = pa.array(np.frombuffer(data or b"", "<f4", offsets[-1]))
-    kind = Column("", "vector").type.arrow
+    kind = MySQLColumn("", "vector").type.arrow
     return pa.ListArray.from_arrays(offsets, floats, type=kind, mask=pa.array(cells.null))
 
 
@@ -104,7 +104,7 @@ def _signs(negative: np.ndarray[tuple[int, ...], np.dtype[np.bool_]]) -> Matrix:
     return np.where(negative, ord("-"), ord("+")).astype(np.uint8)[:, None]
 
 
-def _times(column: Column, cells: Cells, width: int) -> pa.Array:
+def _times(column: MySQLColumn, cells: Cells, width: int) -> pa.Array:
     signed = big_endian(cells.matrix(width)) - (1 << (8 * width - 1))
     packed, fraction = np.divmod(np.abs(signed), 1 << 8 * (width - 3))
     seconds = _seconds(packed)
@@ -113,7 +113,7 @@ def _times(column: Column, cells: Cells, width: int) -> pa.Array:
     return pc.replace_substring_regex(text, r"^(?:\+|(-))0?(\d\d)", r"\1\2")
 
 
-def _decimals(column: Column, cells: Cells, width: int) -> pa.Array:
+def _decimals(column: MySQLColumn, cells: Cells, width: int) -> pa.Array:
     matrix = cells.matrix(width)
     negative = matrix[:, 0] < 0x80
     matrix[:, 0] ^= 0x80
@@ -139,7 +139,7 @@ def _decimals(column: Column, cells: Cells, width: int) -> pa.Array:
     return pc.replace_substring_regex(text, r"^(?:\+|(-))0*(\d)", r"\1\2")
 
 
-def _labels(column: Column, cells: Cells, width: int) -> pa.Array:
+def _labels(column: MySQLColumn, cells: Cells, width: int) -> pa.Array:
     labels, numbers = column.labels, cells.array(little_endian(cells.matrix(width)))
     if column.kind == "enum":
         return pa.array(["", *labels]).take(numbers)  # 0 is what a session that is not strict makes of a typo

@@ -1,4 +1,4 @@
-"""MySQL's SQL as tokens. Statements in the log are known to be valid, so little more than names is needed."""
+"""MySQL's SQL as tokens. A server has run the statement, so its syntax is not checked."""
 
 import re
 from collections.abc import Sequence
@@ -22,13 +22,13 @@ class Token(NamedTuple):
 @cache
 def _pattern(escaping: str) -> re.Pattern[str]:
     quoted = [
-        rf"{mark}(?:[^{mark}\\]|\\.|{mark}{mark})*+{mark}"
+        rf"{mark}(?:[^{mark}\\]|\\.|{mark}{mark})*+(?:{mark}|\\?\Z)"
         if mark in escaping
         else rf"(?:{mark}[^{mark}]*{mark})++"
         for mark in "`'\""
     ]
     # The server runs what stands in /*!80016 ... */, and logs it as a plain comment if it did not.
-    skipped = r"/\*!(?:\d{5,6})?|\*/(?!\*)|/\*.*?\*/|(?:#|--(?=[\0- ]))[^\n]*|[\0- ;]"
+    skipped = r"/\*!(?:\d{5,6})?|\*/(?!\*)|/\*.*?(?:\*/|\Z)|(?:#|--(?=[\0- ]))[^\n]*|[\0- ;]"
     return re.compile(rf"{skipped}|({'|'.join(quoted)})|([\w$\x80-\U0010ffff]+|.)", re.DOTALL)
 
 
