@@ -266,7 +266,9 @@ class _Builder:
         """The schema of `view` may be a new one. It is published only once all files are written."""
         where = " AND ".join(f"{identifier(name)} IS NOT NULL" for name in self.index.columns)
         scan = plan_scan(self.source, columns=self.names, where=where)
-        plan = plan_write(frozen_at(view), overwrite=True)
+        plan = plan_write(
+            frozen_at(view), overwrite=True, progress=self._progress(view, stored, changes_rows=True)
+        )
         if spark := self._session(sum(split.size for split in scan.splits)):
             from lakehouse_assets.spark import read
             from lakehouse_assets.spark.writer import commit_runner, stage

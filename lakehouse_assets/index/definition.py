@@ -20,12 +20,13 @@ from storage_core.datafiles.data_files import key_ids
 from storage_core.engine.schemas import latest_schema
 from storage_core.engine.versions import view_of
 from storage_core.errors import about
+from storage_core.format.materialized import INDEX_OPTION, INDEX_PROGRESS
 from storage_core.format.schema import TableSchema
 from storage_core.history.view import View
 from storage_core.types.datatypes import Field
 
-PROGRESS = "index"
-OF, COLUMNS = "lakehouse.index-of", "lakehouse.index-columns"
+PROGRESS = INDEX_PROGRESS
+OF, COLUMNS = INDEX_OPTION, "lakehouse.index-columns"
 
 _VERSION = 1
 

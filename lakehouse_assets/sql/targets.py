@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyarrow.compute as pc
 
-from lakehouse_assets.index.definition import OF
 from lakehouse_assets.sql.cursor import Cursor
 from lakehouse_assets.sql.pushdown import find_field
 from lakehouse_assets.sql.session import Name, Session
@@ -102,8 +101,6 @@ def check_not_derived(name: str, schema: TableSchema) -> None:
     """Refuse to change rows that only a refresh may."""
     with about(name):
         check_write(schema)
-    if source := schema.options.raw.get(OF):
-        raise Unsupported(f"{name} is a lookup index, whose rows come from {source}. Change that.")
 
 
 def attempts(session: Session, name: Name, attempt: Callable[[Target], T]) -> T:

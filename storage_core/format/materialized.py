@@ -1,4 +1,4 @@
-"""What keeps a materialized table's rows those of its query, whichever interface tries to change them."""
+"""What keeps the rows of a materialized table or a lookup index those of its inputs, in every interface."""
 
 from collections.abc import Iterable
 
@@ -9,6 +9,8 @@ from storage_core.format.schema import TableSchema
 QUERY_OPTION = "lakehouse.materialized.query"
 # The progress in which a refresh records its inputs' snapshots.
 PROGRESS = "materialized"
+# The same two for a lookup index.
+INDEX_OPTION, INDEX_PROGRESS = "lakehouse.index-of", "index"
 
 _OVERRULING = (
     *(Options.merge_engine, Options.sequence_field, Options.rowkind_field, Options.ignore_delete),
@@ -18,9 +20,11 @@ _REFUSAL = "it is a materialized table, whose rows and columns come from its que
 
 
 def check_write(schema: TableSchema, progress: Iterable[str] = ()) -> None:
-    """Refuse any write into a materialized table but a refresh, which is known by the progress it moves."""
+    """Refuse any write into such a table but a refresh, which is known by the progress it moves."""
     if QUERY_OPTION in schema.options.raw and PROGRESS not in progress:
         raise Unsupported(f"{_REFUSAL} Change its inputs and refresh it, or write to another table.")
+    if (source := schema.options.raw.get(INDEX_OPTION)) and INDEX_PROGRESS not in progress:
+        raise Unsupported(f"it is a lookup index, whose rows come from {source}. Change that table.")
 
 
 def check_alteration(old: TableSchema, new: TableSchema) -> None:

@@ -1,6 +1,6 @@
 """Deleting rows by rewriting the files that hold them, which means the same under every merge engine."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -39,8 +39,13 @@ from storage_core.types.datatypes import TIMESTAMPS
 _ATTEMPTS = 4
 
 
-def expire_rows(history: History, runner: Runner, *, dry_run: bool) -> Commit:
-    """Delete the rows older than the table's 'record-level.expire-time'. A row with no time stays."""
+def expire_rows(
+    history: History, runner: Runner, *, dry_run: bool, dropped: Collection[bytes] = ()
+) -> Commit:
+    """Delete the rows older than the table's 'record-level.expire-time'. A row with no time stays.
+
+    For a dry run, `dropped` are the partitions that will be gone by then.
+    """
     view = history.current()
     options = check_writable(view.schema).options
     if options.row_expiry is None or options.row_time_field is None:
@@ -50,7 +55,7 @@ def expire_rows(history: History, runner: Runner, *, dry_run: bool) -> Commit:
     total = Commit(snapshot=view.snapshot)
     for _ in range(_ATTEMPTS):
         try:
-            done, outdated = _delete(history, where, cutoff_ms, runner, dry_run=dry_run)
+            done, outdated = _delete(history, where, cutoff_ms, runner, dropped, dry_run=dry_run)
         except SnapshotExpired:
             continue
         total = summed(total, done)
@@ -73,11 +78,18 @@ def _older_than(schema: TableSchema, name: str, cutoff_ms: int) -> Where:
 
 
 def _delete(
-    history: History, where: Where, cutoff_ms: int, runner: Runner, *, dry_run: bool
+    history: History,
+    where: Where,
+    cutoff_ms: int,
+    runner: Runner,
+    dropped: Collection[bytes],
+    *,
+    dry_run: bool,
 ) -> tuple[Commit, bool]:
     def choose(view: View) -> list[Bucket]:
         predicate = bind(where, view.schema)
-        return [b for b in buckets_where(view, predicate) if any(splits_of(view, b, predicate))]
+        kept = (b for b in buckets_where(view, predicate) if b.partition not in dropped)
+        return [b for b in kept if any(splits_of(view, b, predicate))]
 
     if not dry_run:
         pay_changelog(history, choose, runner)

@@ -167,7 +167,7 @@ class Maintenance:
         outlook = self._outlook(tags)
         old = self._old_partitions() if "partitions" in only else ()
         dropped = self.expire_partitions() if old else nothing
-        rows = self._expire_rows() if "rows" in only else nothing
+        rows = self._expire_rows(after_partitions=bool(old)) if "rows" in only else nothing
         expired, laggards, removed = Cleanup(snapshot=None), list[str](), list[str]()
         if "snapshots" in only:
             commits = bool(dropped.files_removed) + bool(rows.files_removed) if self.dry_run else 0
@@ -203,8 +203,14 @@ class Maintenance:
     def expire_snapshots(
         self, retain_min: int | None, retain_max: int | None, before: datetime | None
     ) -> Cleanup:
-        """Expire as Paimon's procedure does: each argument that is given stands in for its own option."""
+        """Expire as Paimon's procedure does: each argument that is given stands in for its own option.
+
+        A time alone means what it does in `Table.expire_snapshots`, where no default keeps more.
+        """
         options = self._options()
+        if before is not None and retain_min is None and retain_max is None:
+            age = timedelta(milliseconds=max(ambient.now_ms() - to_millis(before), 0))
+            return expiry.expire_snapshots(self.history, None, age, dry_run=self.dry_run)
         most = options.max_snapshots if retain_max is None else retain_max
         least = min(options.min_snapshots, most) if retain_min is None else retain_min
         if not 1 <= least <= most:
@@ -244,8 +250,11 @@ class Maintenance:
         view = self.history.current()
         return tuple(sorted(describe(old, view.schema) for old in partitions.old_partitions(view)[1]))
 
-    def _expire_rows(self) -> Commit:
-        due = deletion.expire_rows(self.history, on_threads, dry_run=True)
+    def _expire_rows(self, *, after_partitions: bool) -> Commit:
+        dropped = (
+            partitions.old_partitions(self.history.current())[1] if after_partitions and self.dry_run else {}
+        )
+        due = deletion.expire_rows(self.history, on_threads, dry_run=True, dropped=dropped)
         if self.dry_run or not due.files_removed:
             return due
         _, runner = self.engine(due.bytes_removed, f"Expiring rows of {self.history.layout.name}")

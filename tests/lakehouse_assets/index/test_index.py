@@ -209,9 +209,15 @@ def added_to_by_another_engine(own):
 
 
 @pytest.mark.parametrize("change", [emptied, added_to, added_to_by_another_engine])
-def test_an_index_that_another_writer_changed_is_not_believed(catalog, source, change):
+def test_an_index_refuses_writes_and_is_not_believed_after_one_from_elsewhere(
+    catalog, source, change, monkeypatch
+):
     index.refresh(catalog, BY_V)
-    change(catalog.table("idx.i"))
+    with pytest.raises(Unsupported, match=r"idx.i: it is a lookup index, whose rows come from d.t"):
+        change(catalog.table("idx.i"))
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("storage_core.write.plan.check_write", lambda *_: None)
+        change(catalog.table("idx.i"))
     assert found(catalog, v=["a"]) == [1]
     assert index.lag(catalog, BY_V) is not None
 

@@ -323,3 +323,18 @@ def test_notebooks_show_and_query_a_table(table):
         (3,)
     ]
     assert pl.DataFrame(table)["v"].to_list() == pd.DataFrame.from_arrow(table)["v"].tolist() == [3, 3]
+
+
+@pytest.mark.parametrize(("options", "kept"), [({}, 1), ({"snapshot.num-retained.min": 3}, 3)])
+def test_older_than_alone_keeps_what_it_keeps_in_python(meta, catalog, options, kept):
+    table = catalog.create_table("db.aged", "k INT", options=options)
+    for k in range(4):
+        table.write(pa.table({"k": [k]}))
+    in_python = table.expire_snapshots(older_than=dt.timedelta(0), dry_run=True).snapshots
+
+    meta(
+        "CALL sys.expire_snapshots('db.aged', older_than => ?)",
+        [dt.datetime.now(dt.UTC) + dt.timedelta(hours=1)],
+    )
+
+    assert len(table.snapshots()) == 4 - len(in_python) == kept

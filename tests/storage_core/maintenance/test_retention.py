@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from storage_core import InvalidInput, NotFound
+from storage_core.engine import maintenance_of
 from tests.support import rust
 from tests.support.tables import Clock, contents, data, data_files, tuples
 
@@ -200,3 +201,21 @@ def test_marking_a_partition_done(catalog, clock):
     assert Path(path).exists()
     with pytest.raises(NotFound):
         table.mark_done("p = 'z'")
+
+
+def test_a_dry_run_does_not_count_the_rows_of_an_expired_partition_again(catalog, clock):
+    options = {
+        "partition.expiration-time": "5 d",
+        "record-level.expire-time": "1 d",
+        "record-level.time-field": "at",
+    }
+    table = catalog.create_table("d.t", "p STRING, at BIGINT", partition_by=["p"], options=options)
+    table.write(data(p=["2024-03-01", "2024-03-29"], at=[1, 1]))
+
+    dry, real = (maintenance_of(table, dry_run=dry_run).expire() for dry_run in (True, False))
+
+    assert (
+        (dry.rows_expired, dry.files_with_expired_rows)
+        == (real.rows_expired, real.files_with_expired_rows)
+        == (1, 1)
+    )
