@@ -254,7 +254,7 @@ def verify(
 
     catalog = existing(warehouse)
 
-    def work(name: str, _: bool, meter: Meter) -> Record:
+    def work(name: str, _dry: bool, meter: Meter) -> Record:
         table, size = catalog.table(name), 0
         at = snapshot
         with about(name), suppress(Corrupt):  # which `verify` reports

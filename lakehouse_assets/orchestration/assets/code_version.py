@@ -141,7 +141,7 @@ class _Helpers:
         if isinstance(value, list | tuple | set | frozenset) and depth < _DEEPEST:
             parts = [self._value(part, depth + 1) for part in value]
             return str(parts if isinstance(value, list | tuple) else sorted(parts))
-        if isinstance(value, date | time) and getattr(value, "microsecond", 0):
+        if isinstance(value, date | time) and getattr(value, "microsecond", None):
             return ""
         if isinstance(value, str | bytes | int | float | Decimal | date | time | timedelta | Enum | None):
             return f"{type(value).__name__} {value!s}"
