@@ -20,6 +20,8 @@ ARRIVED = PREFIX + "arrived"  # when a partition took the message, in ms
 APPLIED = PREFIX + "applied"  # true for a change that the table holds, read again because of a late one
 CONTENT = PREFIX + "content"  # a checksum of the row as the message has it, for an append-only table
 PARTIAL = PREFIX + "partial"  # true for an update or a delete whose message may not hold the whole old key
+ORIGIN = PREFIX + "origin"  # a number for the source table, in formats whose inserts are no upserts
+INCOMPLETE = PREFIX + "incomplete"  # true for an update whose message has only the key
 UNNAMED = PREFIX + "unnamed_"  # and a case-folded column name: true where its default applies
 UNSENT = PREFIX + "unsent_"  # and a case-folded column name: true where the source left the value out
 

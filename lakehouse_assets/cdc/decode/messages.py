@@ -59,6 +59,7 @@ class Message(msgspec.Struct, gc=False):
     key: list[str] | None = msgspec.field(default=None, name="pkNames")
     ts_ms: Long | None = None  # when the connector read it
     transaction: _Transaction | None = None
+    incomplete: bool = False  # an update whose `after` has only the key
 
 
 class Dialect:

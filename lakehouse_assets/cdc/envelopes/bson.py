@@ -44,6 +44,7 @@ _WRAPPERS = (
 )
 _KIND_OF_TYPE = {"BOOLEAN": tk.BOOLEAN, "TIMESTAMP_LTZ": _DATE, "VARBINARY": _BINARY}
 _KIND_OF_TYPE |= dict.fromkeys(("BIGINT", "DOUBLE", "DECIMAL"), tk.NUMBER)
+_SKEW_MS = 60_000  # between the clocks of the database and its connector
 _NO_DOCUMENT = (
     "Passed over updates that carry no document. That is harmless if it was deleted right after. "
     "Otherwise set the connector's capture.mode=change_streams_update_full, and take a new snapshot."
@@ -65,7 +66,9 @@ class _Event(msgspec.Struct, gc=False):
     after: str | None = None
     filter: str | None = None
     patch: str | None = None
+    description: Raw = msgspec.field(default=tk.NULL, name="updateDescription")
     source: _Where | None = None
+    ts_ms: Long | None = None
     payload: "_Event | None" = None
 
 
@@ -159,7 +162,9 @@ class Bson(Parser):
 
     def parse(self, records: Records, known: Collection[Origin]) -> Parsed:
         """The changes of some messages."""
-        parsed = Parsed()
+        parsed, looked_up = Parsed(), set[Origin]()  # the collections whose updates come with documents
+        # An update that names no document, and the source's time by which a delete must explain it.
+        awaited: dict[Origin, tuple[int, int]] = {}
         for row, found in json_messages(records, _DECODE, self.name, parsed):
             if found is None:
                 if (orphan := orphaned(records, row, known, parsed)) and (key := _from_key(orphan[1])):
@@ -172,17 +177,37 @@ class Bson(Parser):
             if event.op not in ("c", "r", "u", "d"):
                 if reason := why_no_change(records.values[row], self.name):
                     parsed.bad.append(Bad(row, reason))
-            elif event.op == "d":
-                key = _from_key(records.keys[row] or b"") if records.keys else None
-                _add(parsed, row, origin, "d", key or event.before or event.filter, source)
-            elif event.op == "u" and event.after is None and event.patch is None:
-                parsed.warnings.append((origin, _NO_DOCUMENT))
-            else:
+                continue
+            if event.op == "d":
+                awaited.pop(origin, None)
+            elif origin in awaited and (where.ts_ms or 0) > awaited[origin][1]:
+                _add(parsed, awaited.pop(origin)[0], origin, "u", None, source)
+            if event.op != "d" and (event.op != "u" or event.after or event.patch):
+                if event.description != tk.NULL:
+                    looked_up.add(origin)
                 _add(parsed, row, origin, event.op, event.after, source)
+            elif (
+                event.op == "d" or origin not in looked_up
+            ):  # else the document is gone, and a delete follows
+                key = _from_key(records.keys[row] or b"") if records.keys else None
+                if (document := key or event.before or event.filter) or event.op == "d":
+                    _add(parsed, row, origin, event.op, document, source, incomplete=event.op == "u")
+                else:
+                    awaited.setdefault(origin, (row, (event.ts_ms or where.ts_ms or 0) + _SKEW_MS))
+        parsed.warnings += [(origin, _NO_DOCUMENT) for origin in awaited]
         return parsed
 
 
-def _add(parsed: Parsed, row: int, origin: Origin, op: str, document: str | None, source: Source) -> None:
+def _add(
+    parsed: Parsed,
+    row: int,
+    origin: Origin,
+    op: str,
+    document: str | None,
+    source: Source,
+    *,
+    incomplete: bool = False,
+) -> None:
     if document is None:
         reason = "the change has no document. Set the connector's capture.mode=change_streams_update_full"
         if op == "d":
@@ -199,7 +224,7 @@ def _add(parsed: Parsed, row: int, origin: Origin, op: str, document: str | None
         parsed.bad.append(Bad(row, reason, origin))
         return
     before, after = (image, tk.NULL) if op == "d" else (tk.NULL, image)
-    parsed.add(row, origin, Message(op, before, after, source, key=[_ID]))
+    parsed.add(row, origin, Message(op, before, after, source, key=[_ID], incomplete=incomplete))
 
 
 def _from_key(key: bytes) -> str | None:

@@ -28,7 +28,13 @@ def check(spec: TableSpec, columns: Collection[str], ever: Collection[str], *, h
     """
     kept = {_letters(name): name for name in columns if not excludes(spec, name)}
     for name in unmatched(spec, matched(spec, columns).union(ever)):
+        if "." in name and (outer := kept.get(_letters(name.partition(".")[0]))):
+            raise InvalidInput(
+                f"exclude_columns names {name!r}, but only whole columns can be excluded, so nothing is "
+                f"stored. Exclude {outer!r}."
+            )
         near = difflib.get_close_matches(_letters(name), kept, n=1, cutoff=_NEAR)
+        near = near or [it for it in kept if _short_slip(_letters(name), it)]
         if near or has_schema:
             hint = f"Did you mean {kept[near[0]]!r}?" if near else suggest(name, kept.values())
             pattern = f"{name[:-1]}[{name[-1]}]"
@@ -36,6 +42,15 @@ def check(spec: TableSpec, columns: Collection[str], ever: Collection[str], *, h
                 f"exclude_columns names {name!r}, but the source has no such column, so nothing is stored. "
                 f"{hint} If the column is yet to come, write it as the pattern {pattern!r}."
             )
+
+
+def _short_slip(name: str, column: str) -> bool:
+    """Whether two names of three letters are one slip apart, as "snn" and "ssn", which `_NEAR` misses."""
+    return (
+        len(name) == len(column) == 3
+        and name[0] == column[0]
+        and (name[1] == column[1] or name[2] == column[2] or name[1:] == column[:0:-1])
+    )
 
 
 def _literals(spec: TableSpec) -> list[str]:

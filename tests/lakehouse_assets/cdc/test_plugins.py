@@ -3,6 +3,7 @@
 import datetime as dt
 import json
 import math
+import traceback
 from contextlib import closing
 from decimal import Decimal
 from pathlib import Path
@@ -143,6 +144,17 @@ def test_a_format_of_ones_own_keeps_pythons_types(feed):
     assert "a format of your own" in feed.error()
     assert feed.sync(format=own, rejects="rejects")["t"].rejected == 1
     assert "IndexError" in feed.error("9", format=own, rejects="rejects")
+
+
+def test_a_formats_exception_is_not_quoted_while_columns_are_excluded(feed):
+    class Failing:
+        def decode(self, record):
+            raise KeyError(record.value)
+
+    feed.declare(exclude_columns="card")
+    feed.add("card=4111")
+    text = "".join(traceback.format_exception(feed.attempt(format=Failing())["t"].error))
+    assert ("KeyError" in text, "=4111" in text) == (True, False)
 
 
 def following(catalog, source, tables, **options):

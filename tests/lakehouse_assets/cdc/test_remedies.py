@@ -238,6 +238,29 @@ def test_a_misspelt_exclusion_stops_the_table_before_anything_is_stored(feed, na
     assert all("hunter2" not in str(feed.catalog.table(it).read()) for it in feed.catalog.tables())
 
 
+@pytest.mark.parametrize(
+    ("wrong", "meant"), [("snn", "ssn"), ("sns", "ssn"), ("cvc", "cvv"), ("user.password", "user")]
+)
+def test_a_slip_in_a_short_exclusion_or_a_path_into_a_column_stops_the_table(feed, wrong, meant):
+    feed.declare(exclude_columns=wrong)
+    assert repr(meant) in feed.error(json.dumps({"id": 1, meant: {"password": "hunter2"}}))
+    feed.declare(exclude_columns=meant)
+    feed.sync()
+    assert feed.rows() == [{"id": 1}]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [lambda row: message("c", row), lambda row: canal("INSERT", row), lambda row: maxwell("insert", row)],
+)
+def test_a_column_that_messages_no_longer_have_is_reported_once(feed, line):
+    feed.declare(columns={"later": "INT"})
+    assert not any("dropped" in it for it in feed.sync(line({"id": 1, "v": 1}))["t"].schema_changes)
+    assert feed.sync(line({"id": 2, "v": None}))["t"].schema_changes == ()
+    assert feed.sync(line({"id": 3}))["t"].schema_changes == ("dropped v at the source",)
+    assert feed.sync(line({"id": 4}))["t"].schema_changes == ()
+
+
 def test_with_a_schema_an_exclusion_must_have_matched_in_some_table(feed):
     feed.tables, like = {}, Discover(like=TableSpec(exclude_columns="ssn"))
     assert "no such column" in feed.error(canal("INSERT", {"id": 1, "tax": 1}), discover=like)

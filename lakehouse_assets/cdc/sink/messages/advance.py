@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from lakehouse_assets.cdc.changes import order
+from lakehouse_assets.cdc.changes.unfit import owner_of
 from lakehouse_assets.cdc.decode.stamps import CHANGE, Stamps
 from lakehouse_assets.cdc.sink.messages import duplicates, epochs
 from lakehouse_assets.cdc.sink.messages.epochs import Gap, Key, Places
@@ -19,6 +20,7 @@ from lakehouse_assets.cdc.sink.messages.target import MessageTarget
 from lakehouse_assets.cdc.sources.ledger import Mark
 from lakehouse_assets.cdc.sources.messages import Input
 from lakehouse_assets.cdc.spec import Origin, Routes
+from lakehouse_assets.text import dms
 from lakehouse_assets.text.tokens import BadRow
 from storage_core.errors import InvalidInput, NotFound, Unsupported
 from storage_core.files.store import FileInfo
@@ -35,6 +37,8 @@ class Advance:
     floor: Key | None = None  # what precedes this is void
     late: tuple[Key, int] | None = None  # the first key and time among events that applied ones may outdate
     doubt: tuple[int, str] | None = None  # an epoch, and the error unless its snapshot has every row
+    merged: bool = False  # several tables or servers feed the table
+    loaded_by_dms: bool = False  # the events are DMS's, and follow its full load
 
 
 class Rewind(NamedTuple):
@@ -113,6 +117,8 @@ def advance(
     found = Advance(
         head, before.epochs, _marks(parts, history, files, mutable=source.mutable), bool(truncates.any())
     )
+    from_dms = all(dms.position(it.path) for it in files.values()) and bool(stamps.position.all())
+    found.loaded_by_dms = from_dms and dms.FULL_LOAD in map(dms.position, (*found.marks, *member.marks()))
     if not by_position:
         found.head = msgspec.structs.replace(head, truncated=None, gap="")
         return found
@@ -120,6 +126,7 @@ def advance(
     names = [name for name in epochs.servers(history) if name]
     _check_servers(names, origins, merging=merging, truncating=found.overwrite)
     alone, gap, found.floor = len(names) < 2 and len(origins) < 2, before.gap, before.truncated
+    found.merged = not alone
     places, rewound = epochs.placed(history, stamps), member.former.rewound
     if member.reloading and rewound and not (member.superseded or source.skips_lost):
         gap = gap or member.former.gap * bool(((stamps.time < rewound[1]) & (stamps.kind == CHANGE)).any())
@@ -151,6 +158,20 @@ def advance(
     if late.any():
         found.late = places.extreme(late, last=False), int(stamps.time[late].min())
     return found
+
+
+def note_dropped(member: MessageTarget, parts: Sequence[Part], step: Advance) -> None:
+    """Put in the head the columns that the source's latest row lacks, and report the new ones among them."""
+    named = next((part.named for part in reversed(parts) if part.named), None)
+    if not named or step.late or step.merged:  # an old message lacks the newer columns, and so may a shard
+        return
+    known = step.head.dropped or ()
+    met = {name: it.name for part in parts for name, it in part.layout.columns.items()}
+    columns = {name: it.name for name, it in member.wanted().layout.columns.items()} | met
+    gone = [name for name in columns if not {name, owner_of(name)} & named]
+    news = (name for name in gone if name not in known and (member.offset.stored or name in met))
+    member.changed(*(f"dropped {columns[name]} at the source" for name in news))
+    step.head = msgspec.structs.replace(step.head, dropped=tuple(gone) or msgspec.UNSET)
 
 
 def _place(events: pa.Table, row: int, files: Mapping[int, FileInfo], source: Input) -> str:

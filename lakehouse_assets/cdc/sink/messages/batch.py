@@ -9,7 +9,7 @@ from lakehouse_assets.cdc.envelopes.pieces import Piece
 from lakehouse_assets.cdc.sink import exclusions, rejects
 from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.sink.messages import epochs
-from lakehouse_assets.cdc.sink.messages.advance import Advance, Rewind, advance, rewinds
+from lakehouse_assets.cdc.sink.messages.advance import Advance, Rewind, advance, note_dropped, rewinds
 from lakehouse_assets.cdc.sink.messages.offsets import Offset
 from lakehouse_assets.cdc.sink.messages.read_task import Decoded, Newcomers, Part, ReadTask, Share, Wanted
 from lakehouse_assets.cdc.sink.messages.target import MessageTarget
@@ -241,6 +241,7 @@ class Batch:
         member.check_origins(origins, truncating=step.overwrite)
         known = self._known.get(member.name, Wanted()).layout
         table = member.prepare(layout, known)
+        note_dropped(member, parts, step)
         member.untyped.update(*(part.untyped for part in parts))
         first = self._tasks[-1].first + len(self._tasks[-1].pieces)
         replay = self._replay(member, step, first)

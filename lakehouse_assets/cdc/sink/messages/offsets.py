@@ -40,6 +40,7 @@ class Head(msgspec.Struct, frozen=True):
     time: int = 0  # the source's latest, in ms
     rewound: tuple[str, int] | None = None  # a server and a time, if another table's change showed the gap
     excluded: tuple[str, ...] = ()  # the names in `exclude_columns` that a column has had
+    dropped: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET  # the columns that the latest row lacked
     truncated: Key | None = None  # the place of the last truncate
     forgotten: tuple[int, int] = (0, 0)  # the highest position and time in files no longer remembered
     files_base: str = ""

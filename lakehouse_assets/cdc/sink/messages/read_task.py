@@ -1,6 +1,7 @@
 """The task that reads pieces of a source and decodes them into each table's events."""
 
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
@@ -11,8 +12,10 @@ import pyarrow as pa
 from lakehouse_assets.cdc.changes import order
 from lakehouse_assets.cdc.decode import events
 from lakehouse_assets.cdc.decode.events import Layout
-from lakehouse_assets.cdc.decode.renames import Rename
+from lakehouse_assets.cdc.decode.messages import Message
+from lakehouse_assets.cdc.decode.renames import Rename, final_name
 from lakehouse_assets.cdc.decode.stamps import COLUMNS, Log
+from lakehouse_assets.cdc.envelopes.bson import Bson
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser
 from lakehouse_assets.cdc.envelopes.pieces import Piece, Reader, Records
 from lakehouse_assets.cdc.envelopes.plugged import Plugged
@@ -35,6 +38,8 @@ NOBODY = ""  # the table of a bad message that does not say whose it is
 _SET_ASIDE = " To pass over it, give a rejects table (--rejects TABLE)."
 _BLOCK_BYTES = 3 * 2**20  # of messages decoded at once
 _BLOCK_MESSAGES = 50_000
+_UPSERTS = ("json", "csv", Plugged.name)  # formats in which a new row may be meant to replace another
+_SPARSE = ("json", Bson.name, Plugged.name)  # formats whose rows may leave columns out
 _STAMPS = (*COLUMNS, order.OP, order.FILE, order.BYTE, order.ARRIVED)
 
 
@@ -66,6 +71,7 @@ class Part:
     stamps: pa.Table  # the events without their rows
     logs: dict[int, Log]
     key: tuple[str, ...]  # as the messages name it
+    named: frozenset[str] | None  # the last row's columns, case-folded, if the format's rows have them all
     spans: dict[int, tuple[int, int]]  # the offsets that the messages cover, by file number
     files: dict[int, FileInfo]  # what the events' file numbers mean
 
@@ -122,6 +128,11 @@ class _Block:
         for number, own in enumerate(self.parsed.changes.values()):
             found[1, own] = number
         return found
+
+    @cached_property
+    def origin_numbers(self) -> Ints:
+        """For each source table a number that is the same in every task, and is not 0."""
+        return np.array([zlib.crc32("\0".join(it).encode()) + 1 for it in self.parsed.changes], np.int64)
 
     def at(self, rows: Ints | list[int] | int) -> Ints:
         if len(self.places) > 1:
@@ -192,7 +203,7 @@ class ReadTask:
             block = block or _Block(self.source.formats.parser(name))
             reader = readers[at]
             records.origins = reader.origins or reader.piece.origins
-            met = block.add(at, records, known).changes
+            met = self._add(block, at, records, known).changes
             if not self.source.mutable:
                 reader.origins = tuple(dict.fromkeys((*records.origins, *met)))[:2]
             if block.size >= _BLOCK_BYTES or len(block.parsed.messages) >= _BLOCK_MESSAGES:
@@ -200,6 +211,18 @@ class ReadTask:
                 block = None
         if block:
             yield block
+
+    def _add(self, block: _Block, piece: int, records: Records, known: set[Origin]) -> Parsed:
+        try:
+            return block.add(piece, records, known)
+        except InvalidInput as error:
+            if not (error.__cause__ and block.parser.name == Plugged.name and self.routes.excludes_columns):
+                raise
+            cause = error.__cause__
+            text = str(error).replace(
+                repr(cause), f"{type(cause).__name__}, not quoted as columns are excluded"
+            )
+        raise InvalidInput(text)  # outside the handler, so that no traceback leads to the cause
 
     def _note_unsent(self, block: _Block, result: Decoded) -> None:
         """Note statements that changed rows, each with its source table unless this task has such rows."""
@@ -284,6 +307,7 @@ class ReadTask:
         messages = [parsed.messages[at] for at in own]
         key = next((tuple(it.key) for it in messages if it.key), ())
         origins = list(parsed.changes)
+        numbers = block.origin_numbers
 
         def decode(some: Ints, layout: Layout) -> events.Events:
             chosen = messages if len(some) == len(messages) else [messages[at] for at in some.tolist()]
@@ -301,6 +325,10 @@ class ReadTask:
                 table = shaping.apply(decoded.table, origins, which[some][decoded.rows], absent=absent)
                 if overlong := overlong_row(table, wanted.partition_by or shaping.spec.partition_by):
                     raise BadRow(*overlong)
+            if block.parser.name not in _UPSERTS or table[order.STAMP[0]].to_numpy().any():  # or DMS's
+                table = table.append_column(order.ORIGIN, pa.array(numbers[which[some][decoded.rows]]))
+            if block.parser.name == Bson.name and any(incomplete := [it.incomplete for it in chosen]):
+                table = table.append_column(order.INCOMPLETE, pa.array(incomplete).take(decoded.rows))
             return replace(decoded, table=table)
 
         kept, bad = np.arange(len(own)), dict[int, str]()
@@ -313,7 +341,8 @@ class ReadTask:
             share.warnings += map(shaping.discreet, decoded.warnings)
         spans = self._mark(block, np.unique(rows), share)
         if decoded:
-            share.parts.append(self._part(block, rows[kept], decoded, key, spans))
+            named = _named(block.parser, (messages[at] for at in kept[::-1]), wanted.layout)
+            share.parts.append(self._part(block, rows[kept], decoded, key, named, spans))
 
     def _part(
         self,
@@ -321,6 +350,7 @@ class ReadTask:
         rows: Ints,
         decoded: events.Events,
         key: tuple[str, ...],
+        named: frozenset[str] | None,
         spans: dict[int, tuple[int, int]],
     ) -> Part:
         pieces, offsets, times = block.at(rows[decoded.rows])
@@ -336,6 +366,7 @@ class ReadTask:
             table.select([name for name in table.column_names if name in _STAMPS]),
             decoded.logs,
             key,
+            named,
             spans,
             {self.first + at: self.pieces[at].file for at in np.unique(pieces).tolist()},
         )
@@ -370,6 +401,16 @@ class ReadTask:
         hidden = self.routes.spec(name).exclude_columns if name else self.routes.excludes_columns
         message = None if hidden else block.values[row][:MAX_KEPT_BYTES].removesuffix(b"\r")
         return Reject(name, source, place, _sentence(reason), message)
+
+
+def _named(parser: Parser, messages: Iterable[Message], layout: Layout) -> frozenset[str] | None:
+    """The columns of the first whole row, under the source's names and the table's."""
+    if parser.name in _SPARSE or not (
+        whole := next((it for it in messages if it.op in ("c", "r", "u")), None)
+    ):
+        return None
+    names = parser.dialect.split(bytes(whole.schema), [whole.after], layout.key)
+    return frozenset(it.casefold() for name in names for it in (name, final_name(name, layout.renames)))
 
 
 def _sentence(reason: str) -> str:

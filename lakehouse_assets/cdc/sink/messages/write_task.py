@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from lakehouse_assets.cdc.changes import order
 from lakehouse_assets.cdc.decode.stamps import Stamps
 from lakehouse_assets.cdc.sink import toast
-from lakehouse_assets.cdc.sink.messages import duplicates, epochs, old_keys
+from lakehouse_assets.cdc.sink.messages import duplicates, epochs, key_checks, old_keys
 from lakehouse_assets.cdc.sink.messages.advance import Advance
 from lakehouse_assets.cdc.sink.messages.read_task import ReadTask
 from lakehouse_assets.cdc.sources.messages import Input
@@ -49,6 +49,9 @@ class WriteTask:
         try:
             events = self._joined([self.scratch.load(part) if self.scratch else part for part in self.parts])
             events = self._ranked(order.interleaved(events, self._paths))
+            if order.INCOMPLETE in events.column_names and (key := self.plan.schema.primary_key):
+                with self._placed(events):
+                    events = key_checks.without_incomplete(events, key, strict=not self.source.skips_lost)
             if self.plan.schema.primary_key and len(events):
                 events = self._in_order(events)
             return self.plan.run(order.writable(events).to_batches(_BATCH_ROWS), task=0, tasks=1)
@@ -175,6 +178,24 @@ class WriteTask:
                         "ignored. Drop the table, and ingest it again without that option",
                     )
 
+    def _check_key(self, events: pa.Table, key: Sequence[str]) -> None:
+        """Refuse a key that the messages show not to identify the source's rows."""
+        schema, history = self.plan.schema, self.advance.head.epochs
+        computed = {name.casefold() for name in self.spec.computed}
+        columns = [name for name in schema.by_name if name.casefold() not in computed]
+        if self.advance.loaded_by_dms:
+            key_checks.check_updates(events, key, self._stored)
+        if self.spec.order != "position":
+            return
+        whole = {*schema.primary_key} <= {*key} and not schema.options.ignore_delete
+        if self.advance.merged:
+            snapshots = len(history) == len(epochs.servers(history))
+            key_checks.check_shards(
+                events, key, columns, self._stored if whole else None, snapshots=snapshots
+            )
+        elif not self.named_key:
+            key_checks.check_declared(events, key, columns, self._stored if whole else None)
+
     @contextmanager
     def _placed(self, events: pa.Table) -> Iterator[None]:
         try:
@@ -189,14 +210,16 @@ class WriteTask:
         key, strict = schema.primary_key, self.spec.unavailable == "fail"
         self._check_deletes(events)
         with self._placed(events):
+            whole = {*map(str.casefold, key)} <= {*map(str.casefold, self.named_key)}
+            if order.PARTIAL in events.column_names and not (own or whole or self.source.skips_lost):
+                old_keys.check(events, self.spec, schema, table)
+            if order.ORIGIN in events.column_names and not self.source.skips_lost:
+                self._check_key(events, own or key)
             if own:
                 if toast.has_any(events):
                     lookup = old_keys.finder(events, key, own, table) if table else None
                     events = toast.fill(events, own, lookup, strict=strict)[0]
                 return old_keys.net(events, key, own, table)
-            whole = {*map(str.casefold, key)} <= {*map(str.casefold, self.named_key)}
-            if order.PARTIAL in events.column_names and not (whole or self.source.skips_lost):
-                old_keys.check(events, self.spec, schema, table)
             if not toast.has_any(events):
                 return events if order.is_in_order(events) else events.take(order.by_key(events, key)[0])
             lookup = (lambda keys, columns: table.lookup(keys, columns=columns)) if table else None

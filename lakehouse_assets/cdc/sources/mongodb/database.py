@@ -15,8 +15,8 @@ from pymongo.client_session import ClientSession
 from pymongo.collection import Collection
 
 from lakehouse_assets.cdc.results import Finding
-from lakehouse_assets.cdc.sink.databases.layout import GUESSED
 from lakehouse_assets.cdc.sources.database import (
+    GUESSED,
     Column,
     Database,
     Difference,
@@ -182,6 +182,8 @@ class MongoDB(Database):
         bounds = [""]
         with self._connected() as client:
             collection = client[table.origin[0]][table.origin[2]]
+            if client.is_mongos and len(list(collection.aggregate([{"$collStats": {"count": {}}}]))) > 1:
+                _check_unique(collection, {})
             while found := collection.find_one(
                 {}, {ID: 1}, skip=rows, sort=_BY_ID, **_between(bounds[-1], "")
             ):
@@ -211,12 +213,22 @@ class MongoDB(Database):
             raise Unsupported(f"documents of {qualified(table.origin)} can be found by _id alone.")
         ids = [id_of(key) for key in keys[ID].unique().to_pylist()]
         with self._reading(table) as (collection, session):
-            filters = (
-                {ID: {"$in": ids[at : at + _KEYS_AT_ONCE]}} for at in range(0, len(ids), _KEYS_AT_ONCE)
+            rows = rows_of(
+                [it for some in _among(ids) for it in collection.find(some, session=session)], reading
             )
-            rows = rows_of([it for some in filters for it in collection.find(some, session=session)], reading)
         # Under a collection's collation 'a' may be 'A', but to a table it is another key.
         return rows.filter(pc.is_in(rows[ID], keys[ID].combine_chunks())) if len(rows) else rows
+
+    def _across_shards(
+        self, table: SourceTable, inserted: list[object], deleted: list[object]
+    ) -> list[Document]:
+        """Refuse an _id that two shards have, and find the documents that a deleted _id still has."""
+        if not (inserted or deleted):
+            return []
+        with self._reading(table) as (collection, session):
+            for some in _among(inserted + deleted):
+                _check_unique(collection, some, session)
+            return [it for some in _among(deleted) for it in collection.find(some, session=session)]
 
     def snapshot(self, table: SourceTable, reading: Reading) -> Generator[pa.Table, None, Position]:
         with self._reading(table) as (collection, session):
@@ -242,7 +254,9 @@ class MongoDB(Database):
             later = sorted((it for it in self._checked if it > last), reverse=True)
             last = next((it for it in later if not history.lacks(it)), last)
             self._checked = {last}
-            yield from Changes(client, openings, tables).events(history, place.time, last)
+            yield from Changes(client, openings, tables, self._across_shards).events(
+                history, place.time, last
+            )
 
     def catch_up(self, known: SourceTable, now: SourceTable) -> Difference:
         if known.detail.get("uuid") != now.detail.get("uuid"):
@@ -270,6 +284,22 @@ def _table(collection: Collection[Document], info: Mapping[str, Any]) -> SourceT
     key = Column(ID, kind, "" if ends else GUESSED)
     origin = (collection.database.name, "", collection.name)
     return SourceTable(origin, (key,), (ID,), (ID,), detail, documents=True)
+
+
+def _among(ids: Sequence[object]) -> Iterator[Document]:
+    return ({ID: {"$in": ids[at : at + _KEYS_AT_ONCE]}} for at in range(0, len(ids), _KEYS_AT_ONCE))
+
+
+def _check_unique(
+    collection: Collection[Document], among: Document, session: ClientSession | None = None
+) -> None:
+    counts = {"$group": {ID: f"${ID}", "count": {"$sum": 1}}}
+    stages: list[Document] = [{"$match": among}, counts, {"$match": {"count": {"$gt": 1}}}, {"$limit": 1}]
+    for found in collection.aggregate(stages, session=session, allowDiskUse=True):
+        raise Unsupported(
+            f"several shards of {collection.full_name} have a document with the _id {found[ID]!r}, so one "
+            "would replace another. Give all but one of them another _id."
+        )
 
 
 def _between(low: str, high: str) -> dict[str, Any]:

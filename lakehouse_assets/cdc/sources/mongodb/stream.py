@@ -1,7 +1,8 @@
 """The change stream as the sync's events."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 from bson import Timestamp
@@ -29,7 +30,6 @@ _FIELDS = {
     **dict.fromkeys(
         ("operationType", "clusterTime", "wallTime", "ns", "to", "documentKey", "fullDocument"), 1
     ),
-    "txnNumber": 1,
     "size": {"$bsonSize": "$fullDocument"},
 }
 
@@ -38,8 +38,17 @@ class _Decoder:
     """Its items are a kind of change and a document."""
 
     columns = None
+    sharded = False  # by another key than _id, which is then unique only within each shard
+
+    def __init__(self, lookup: Callable[[list[object], list[object]], list[Document]]) -> None:
+        self._lookup = lookup
 
     def __call__(self, items: Sequence[tuple[int, Document]], reading: Reading, /) -> Decoded:
+        if self.sharded:
+            inserted, deleted = ([it[ID] for own, it in items if own == kind] for kind in (INSERT, DELETE))
+            # A document that moves to another shard is deleted and inserted, in either order.
+            left = {repr(it[ID]): (UPDATE_AFTER, it) for it in self._lookup(inserted, deleted)}
+            items = [left.get(repr(it[1][ID]), it) if it[0] == DELETE else it for it in items]
         rows = rows_of([document for _, document in items], reading)
         return Decoded(rows, np.array([kind for kind, _ in items], np.int8), np.arange(len(items)))
 
@@ -63,11 +72,17 @@ class Openings(CommandListener):
 
 
 class Changes:
-    """One reading of some collections' changes."""
+    """One reading of some collections' changes. `lookup` is `MongoDB._across_shards`."""
 
-    def __init__(self, client: Client, openings: Openings, tables: Sequence[SourceTable]) -> None:
+    def __init__(
+        self,
+        client: Client,
+        openings: Openings,
+        tables: Sequence[SourceTable],
+        lookup: Callable[..., list[Document]],
+    ) -> None:
         self._client, self._openings = client, openings
-        self._decoders = {table.origin: _Decoder() for table in tables}
+        self._decoders = {table.origin: _Decoder(partial(lookup, table)) for table in tables}
         self._images = bool(tables) and all(table.detail.get("images") for table in tables)
 
     def events(self, history: History, start: int, last: Change) -> Generator[Event, None, None]:
@@ -110,11 +125,8 @@ class Changes:
         key, kind = change["documentKey"], _KINDS[operation]
         document = {ID: key[ID]} if kind == DELETE else change.get("fullDocument")
         has_shard_key = len(key) > 1
-        if kind == DELETE and has_shard_key and "txnNumber" in change:
-            # A document that moves to another shard is deleted and inserted, in either order.
-            if moved := self._current(origin, key[ID], change["clusterTime"]):
-                kind, document = UPDATE_AFTER, moved
-        elif document is None and (self._images or has_shard_key):
+        self._decoders[origin].sharded |= has_shard_key
+        if document is None and (self._images or has_shard_key):
             # The image has expired or was never kept, or the server looked under an old shard key.
             document = self._current(origin, key[ID], change["clusterTime"])
         # An update whose document is gone by now is followed by the delete.

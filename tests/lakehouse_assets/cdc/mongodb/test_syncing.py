@@ -2,7 +2,7 @@
 
 import json
 import random
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -10,9 +10,11 @@ import pyarrow as pa
 import pytest
 from bson import Decimal128, ObjectId
 from pymongo import MongoClient
+from pymongo.errors import DuplicateKeyError
 
 from lakehouse_assets import cdc
 from lakehouse_assets.cdc import TableSpec
+from storage_core import Catalog
 from tests.support.mirroring import survive_kills
 from tests.support.mongodb import initiate, started
 from tests.support.seeds import seeds
@@ -112,7 +114,7 @@ def test_a_load_on_spark(catalog, shop, url, spark):
     assert documents(catalog) == expected
 
 
-def test_a_sharded_cluster_whose_documents_move(catalog, mongodb, tmp_path):
+def test_a_sharded_cluster_whose_documents_move_or_share_an_id(catalog, mongodb, tmp_path):
     config, shard, router = free_port(), free_port(), free_port()
     beat = ["--setParameter", "periodicNoopIntervalSecs=1"]
     with ExitStack() as stack:
@@ -133,6 +135,16 @@ def test_a_sharded_cluster_whose_documents_move(catalog, mongodb, tmp_path):
         for n in range(10):
             root.shop.t.update_one({"_id": n, "region": n}, {"$set": {"region": n + 100}})
         root.shop.t.delete_many({"_id": {"$gt": 15}})
+        assert sync(catalog, url).error is None
+        assert documents(catalog) == list(root.shop.t.find(sort=[("_id", 1)]))
+
+        for region in range(200, 240):  # until one falls on the shard that lacks this _id
+            with suppress(DuplicateKeyError):
+                root.shop.t.insert_one({"_id": 12, "region": region})
+                break
+        assert "several shards of shop.t have a document with the _id 12" in str(sync(catalog, url).error)
+        assert "several shards" in str(sync(Catalog(tmp_path / "loaded"), url).error)
+        root.shop.t.delete_one({"_id": 12, "region": region})
         assert sync(catalog, url).error is None
         assert documents(catalog) == list(root.shop.t.find(sort=[("_id", 1)]))
 
