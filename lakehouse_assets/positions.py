@@ -7,7 +7,7 @@ from typing import Self
 import msgspec
 
 from storage_core import Catalog, NotFound, Table
-from storage_core.history.consumers import READER as READER  # noqa: PLC0414
+from storage_core.engine.versions import READER
 
 
 class Seen(msgspec.Struct, frozen=True, array_like=True):

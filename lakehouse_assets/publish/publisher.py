@@ -10,12 +10,12 @@ import pyarrow as pa
 
 from lakehouse_assets import checksums
 from lakehouse_assets.clients.address import Address
-from lakehouse_assets.positions import READER, Seen
+from lakehouse_assets.positions import Seen
 from lakehouse_assets.publish.messages import Encoder
 from lakehouse_assets.publish.topic import Topic
 from storage_core import Table
 from storage_core.engine import plan_changes
-from storage_core.engine.versions import view_at
+from storage_core.engine.versions import READER, view_at
 from storage_core.errors import NotFound, SnapshotExpired, Unsupported, about
 from storage_core.format.schema import ROW_KIND
 

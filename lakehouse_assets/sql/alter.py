@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from lakehouse_assets.index.definition import OF
-from lakehouse_assets.positions import READER
 from lakehouse_assets.sql import procedures, results
 from lakehouse_assets.sql.columns import core_text, definitions, read_column, read_type, spell_type
 from lakehouse_assets.sql.cursor import Cursor, whole
@@ -20,7 +19,7 @@ from lakehouse_assets.sql.tokens import Tokens
 from storage_core import InvalidInput, NotFound, Table, Unsupported
 from storage_core.engine import definition
 from storage_core.engine.schemas import apply_alteration
-from storage_core.engine.versions import find_tag
+from storage_core.engine.versions import READER, find_tag
 from storage_core.errors import about, suggest
 from storage_core.expr.filters import Where
 from storage_core.format.materialized import QUERY_OPTION

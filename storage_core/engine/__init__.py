@@ -12,7 +12,7 @@ from storage_core.datafiles.paths import Path
 from storage_core.errors import about
 from storage_core.expr.filters import Where
 from storage_core.format.schema import TableSchema
-from storage_core.history.carried import Progress
+from storage_core.history.carried import CommitId, Progress
 from storage_core.history.commit import Commit, summed
 from storage_core.history.history import History
 from storage_core.maintenance.compaction import Backlog
@@ -37,6 +37,7 @@ __all__ = [
     "TAG_PERIODS",
     "Backlog",
     "ChangePlan",
+    "CommitId",
     "Compacted",
     "EngineChoice",
     "Expired",
@@ -106,7 +107,7 @@ def plan_write(
     *,
     overwrite: bool = False,
     where: Where | None = None,
-    commit_id: tuple[str, int] | None = None,
+    commit_id: CommitId | None = None,
     if_snapshot: int | None = None,
     progress: Sequence[Progress] = (),
     watermark: datetime | int | None = None,

@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from lakehouse_assets import fields
 from lakehouse_assets.orchestration.partitions import Columns, PartitionLayout
-from lakehouse_assets.positions import READER
 from storage_core import Catalog, InvalidInput, Table
 from storage_core.catalog.folder import new_schema
 from storage_core.engine import POSITION, definition
+from storage_core.engine.versions import READER
 from storage_core.errors import about
 from storage_core.format.schema import ROW_KIND, TableSchema
 from storage_core.format.validation import option_texts
