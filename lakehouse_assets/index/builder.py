@@ -41,7 +41,7 @@ from storage_core.datafiles.data_files import key_ids
 from storage_core.engine import commit_write, definition, on_threads, plan_scan, plan_write
 from storage_core.engine.versions import earliest_snapshot_id, frozen, frozen_at, view_of
 from storage_core.errors import about
-from storage_core.expr.sql_text import identifier
+from storage_core.expr.filters import not_null
 from storage_core.files.cache import METADATA
 from storage_core.format.options import Options
 from storage_core.format.schema import ROW_KIND, TableSchema
@@ -264,7 +264,7 @@ class _Builder:
 
     def _rebuild(self, table: Table, stored: str | None, reason: str, view: View) -> Refresh:
         """The schema of `view` may be a new one. It is published only once all files are written."""
-        where = " AND ".join(f"{identifier(name)} IS NOT NULL" for name in self.index.columns)
+        where = not_null(self.index.columns)
         scan = plan_scan(self.source, columns=self.names, where=where)
         plan = plan_write(
             frozen_at(view), overwrite=True, progress=self._progress(view, stored, changes_rows=True)

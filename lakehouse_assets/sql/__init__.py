@@ -1,4 +1,8 @@
-"""SQL on a catalog's tables, in Spark's dialect. Importing this starts no JVM."""
+"""SQL on a catalog's tables, in Spark's dialect. Importing this starts no JVM.
+
+`statements` finds a statement's handler, `planner` looks up its tables, and `queries` runs it on Spark.
+A statement reads one snapshot of each table. It commits only if the rows that it read have not changed since.
+"""
 
 from collections import deque
 from collections.abc import Mapping, Sequence

@@ -152,7 +152,7 @@ class Leaf:
         return known(next(iter(self.reads))) if isinstance(self.operand, Column | Inner) else Bounds()
 
 
-UNKNOWN = Leaf(Constant(pa.scalar(None, pa.bool_())))
+UNKNOWN = Leaf(Constant(pa.nulls(1, pa.bool_())[0]))  # `pa.scalar` would import pandas, which is slow
 
 
 @dataclass(frozen=True)

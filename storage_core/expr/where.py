@@ -15,7 +15,7 @@ from sqlglot import exp
 from storage_core.datafiles.paths import cast_target, resolve, split_path
 from storage_core.errors import InvalidInput, Unsupported
 from storage_core.expr import syntax
-from storage_core.expr.filters import as_list, comparison, like
+from storage_core.expr.comparisons import as_list, comparison, like
 from storage_core.expr.functions import Function
 from storage_core.expr.predicate import (
     MIRRORED,

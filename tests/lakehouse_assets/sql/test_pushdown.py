@@ -2,6 +2,7 @@
 
 import datetime as dt
 import random
+from functools import reduce
 
 import duckdb
 import pyarrow as pa
@@ -101,6 +102,13 @@ def test_columns_and_filters(explain, query, scans):
 def test_only_what_spark_reads_alike_is_pushed(explain, meta, condition, pushed):
     meta("SET TIME ZONE 'Europe/Berlin'")
     assert explain(f"SELECT * FROM t WHERE {condition}") == [(ALL, pushed)]
+
+
+@pytest.mark.parametrize("depth", [30, 60, 99])
+@pytest.mark.parametrize("form", ["NOT {}", "NOT (id = 1 OR id > 2 AND {})"])
+def test_a_deeply_nested_condition_is_still_planned(explain, form, depth):
+    condition = reduce(lambda inner, _: form.format(inner), range(depth), "id = 0")
+    assert len(explain(f"SELECT id FROM t WHERE {condition}")) == 1
 
 
 def test_parameters_are_pushed_as_values(explain):

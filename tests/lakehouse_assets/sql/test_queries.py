@@ -47,8 +47,8 @@ def test_versions_changes_and_system_tables(sql, table):
 def test_a_statement_reads_one_snapshot_of_each_table(sql, table, monkeypatch):
     resolve = Reads.resolve
 
-    def resolve_then_write(self, reference):
-        found = resolve(self, reference)
+    def resolve_then_write(self, *arguments):
+        found = resolve(self, *arguments)
         table.write(pa.table({"id": [table.count() + 10]}))
         return found
 

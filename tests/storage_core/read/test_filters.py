@@ -1,6 +1,8 @@
 import datetime as dt
 import pickle
 import random
+import subprocess
+import sys
 from decimal import Decimal
 
 import duckdb
@@ -230,3 +232,8 @@ def test_filters_that_code_builds_agree_with_duckdb(scattered, seed):
 def test_a_filter_that_code_builds_is_never_parsed(scattered, monkeypatch):
     monkeypatch.delattr("storage_core.expr.where.parse_where")
     assert scattered[0].count(where=one_of("id", range(10**4))) == scattered[0].count()
+
+
+def test_importing_the_core_loads_neither_the_parser_nor_pandas():
+    code = "import sys; from storage_core import Table; print({'sqlglot', 'pandas'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
