@@ -9,7 +9,7 @@ from functools import partial
 from benchmarks.harness import mirroring
 from lakehouse_assets.cdc.api import make_job
 from lakehouse_assets.cdc.runners.databases.session import session_of
-from lakehouse_assets.cdc.sink.databases.state import Stored
+from lakehouse_assets.cdc.sink.databases.state import StoredState
 from storage_core import Catalog
 from tests.support.postgresql import Shop, admin_session, running_server
 
@@ -32,7 +32,7 @@ def mix(pg, start, stop):
 
 @contextmanager
 def unread(pg):
-    (feed,) = Stored.read(pg.catalog.table("ods.t")).state().feeds
+    (feed,) = StoredState.read(pg.catalog.table("ods.t")).state().feeds
     with session_of(make_job(pg.catalog, pg.url(), "ods", mirroring.TABLES)) as session:
         end = session.database.position()
         with closing(session.database.log([feed.table], feed.position)) as log:

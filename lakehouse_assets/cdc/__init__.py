@@ -1,4 +1,9 @@
-"""Change data capture: a source's changes applied to tables, each exactly once."""
+"""Change data capture: a source's changes applied to tables, each exactly once.
+
+`runners` read from `sources` and hand the changes to the `sink`, which commits them to tables together with
+their position. `envelopes` and `decode` turn messages into changes. A table equals its source, or is stopped
+with an error that says why.
+"""
 
 from lakehouse_assets.cdc.api import follow, poll, preflight, publish, reconcile, remove, sync
 from lakehouse_assets.cdc.plugins import Change, Format, Record, Source

@@ -12,13 +12,12 @@ from storage_core.errors import InvalidInput, Unsupported, suggest
 # Every kind of server that can be a source, with the further URL schemes that mean it. A new source is added
 # here, and as the package of that name in `cdc.sources`.
 DATABASES = {
-    "mongodb": ("mongodb+srv",),
-    "mysql": ("mysql+mysqlconnector", "mysql+mysqldb", "mysql+pymysql"),
     "postgresql": ("postgres", "postgresql+asyncpg", "postgresql+psycopg", "postgresql+psycopg2"),
+    "mysql": ("mysql+mysqlconnector", "mysql+mysqldb", "mysql+pymysql"),
+    "mongodb": ("mongodb+srv",),
 }
 BROKERS: dict[str, tuple[str, ...]] = {"kafka": ()}
 
-_KINDS = {scheme: kind for kind, others in (DATABASES | BROKERS).items() for scheme in (kind, *others)}
 _SCHEME = re.compile(r"([a-zA-Z][\w+.:-]*)://")
 _QUERY = re.compile(r"\?(?=[\w.-]+=)")
 _HOST = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.%-]+))(?::([0-9]{1,5}))?")
@@ -96,15 +95,17 @@ def parse(source: str | os.PathLike[str], options: Mapping[str, Any] | None = No
                 "not in its URL."
             )
         return Address("files", bare, options=options)
-    if scheme not in _KINDS:
+    kinds = DATABASES | BROKERS
+    if (kind := next((it for it in kinds if scheme in (it, *kinds[it])), None)) is None:
+        known = ", ".join(f"{it}://" for it in (*kinds, "s3"))
         raise Unsupported(
-            f"{scheme}:// is not supported. Use postgresql://, mysql://, mongodb://, kafka://, s3:// or a "
-            "path. For another database, have Debezium write its changes to Kafka or to files."
+            f"{scheme}:// is not supported. Use {known} or a path. "
+            "For another database, have Debezium write its changes to Kafka or to files."
         )
-    return _server(scheme, rest, options)
+    return _server(kind, scheme, rest, options)
 
 
-def _server(scheme: str, rest: str, options: dict[str, Any]) -> Address:
+def _server(kind: str, scheme: str, rest: str, options: dict[str, Any]) -> Address:
     # People paste passwords unescaped, so the host follows the last @ before the query.
     place, query = [*_QUERY.split(rest, maxsplit=1), ""][:2]
     login, at, location = place.rpartition("@")
@@ -127,7 +128,6 @@ def _server(scheme: str, rest: str, options: dict[str, Any]) -> Address:
     given |= options
     user, colon, password = login.partition(":")
     named_user, named_password = given.pop("user", None), given.pop("password", None)
-    kind = _KINDS[scheme]
     return Address(
         kind,
         unquote(path.removesuffix("?").rstrip("/")),

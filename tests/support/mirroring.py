@@ -9,7 +9,7 @@ from lakehouse_assets import cdc
 from lakehouse_assets.cdc.api import make_job
 from lakehouse_assets.cdc.runners import databases
 from lakehouse_assets.cdc.runners.databases import follower
-from lakehouse_assets.cdc.sink.databases.state import Stored
+from lakehouse_assets.cdc.sink.databases.state import StoredState
 from tests.support.forks import Forks
 
 KILLS = int(os.environ.get("LAKEHOUSE_TEST_KILLS", "20"))
@@ -64,7 +64,7 @@ def _work(step, seconds):
 
 def _places(catalog):
     names = filter(catalog.has_table, catalog.tables("ods"))
-    return {name: Stored.read(catalog.table(name)) for name in names}
+    return {name: StoredState.read(catalog.table(name)) for name in names}
 
 
 def _sync(catalog, url, tables, arguments):

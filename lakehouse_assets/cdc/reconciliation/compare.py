@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from lakehouse_assets.cdc.changes.digest import Digest, per_key
 from lakehouse_assets.cdc.reconciliation import catch_up
-from lakehouse_assets.cdc.reconciliation.source_rows import Source, source_of
+from lakehouse_assets.cdc.reconciliation.source_rows import SourceRows, source_of
 from lakehouse_assets.cdc.results import DIFFERENCE, Comparison
 from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.sources.settings import Settings
@@ -60,7 +60,7 @@ class _Comparing:
         result = Comparison(table=self.table.name, table_rows=stored_rows, source_rows=source_rows)
         return self._keyed(result, ours, theirs, repair) if self.key else self._keyless(result, ours, theirs)
 
-    def _read(self, source: Source, label: str) -> Digest:
+    def _read(self, source: SourceRows, label: str) -> Digest:
         digest, pool = self._digest(label), ThreadPoolExecutor(Settings.of(self.job.source).connections)
         try:
             list(pool.map(partial(_add, digest), source.parts()))

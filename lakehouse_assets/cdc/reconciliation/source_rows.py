@@ -12,7 +12,7 @@ from lakehouse_assets.cdc.runners.databases.session import Session, session_of
 from lakehouse_assets.cdc.sink.databases import keyless
 from lakehouse_assets.cdc.sink.databases.current import conformed, rows_now
 from lakehouse_assets.cdc.sink.databases.dropped import DroppedValues
-from lakehouse_assets.cdc.sink.databases.layout import Layout, layout_of
+from lakehouse_assets.cdc.sink.databases.layout import FeedLayout, layout_of
 from lakehouse_assets.cdc.sink.databases.mirror import Mirror, MustReload
 from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.sources.database import Database
@@ -24,14 +24,14 @@ from storage_core.merge.key_order import find_keys
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceRows:
     """Rows come as the source has them now, with the table's names and types, and only the `columns`."""
 
     table: Table
     columns: list[str]  # those that the source still feeds, less any that depend on the time of a change
     _session: Session
     _mirror: Mirror
-    _layouts: list[Layout]
+    _layouts: list[FeedLayout]
 
     @property
     def key(self) -> list[str]:
@@ -86,7 +86,7 @@ class Source:
 
 
 @contextmanager
-def source_of(job: Job, name: str) -> Iterator[Source]:
+def source_of(job: Job, name: str) -> Iterator[SourceRows]:
     """The source of a table that has been loaded."""
     with session_of(job) as session:
         mirror = Mirror(job, name)
@@ -106,12 +106,12 @@ def source_of(job: Job, name: str) -> Iterator[Source]:
         timed = {name for name, expression in mirror.spec.computed.items() if expression.timed}
         unread = timed.union(keyless.KEY if layouts[0].keyless else ())
         fed = {field.name for it in layouts for name, field in it.fields.items() if name not in unread}
-        yield Source(
+        yield SourceRows(
             mirror.main, [it.name for it in schema.fields if it.name in fed], session, mirror, layouts
         )
 
 
-def _read(database: Database, layout: Layout, chunk: str, schema: pa.Schema) -> Iterator[pa.Table]:
+def _read(database: Database, layout: FeedLayout, chunk: str, schema: pa.Schema) -> Iterator[pa.Table]:
     try:
         for rows in database.read(layout.source, chunk, layout.reading()):
             yield conformed(layout, rows, schema)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from lakehouse_assets.cdc.spec import TableSpec, check_key, declared_fields, excludes
 from storage_core import Catalog, Table
 from storage_core.engine import definition, widen_key
-from storage_core.errors import InvalidInput, Unsupported, suggest
+from storage_core.errors import CommitConflict, InvalidInput, Unsupported, suggest
 from storage_core.format.options import Options
 from storage_core.format.schema import TableSchema
 from storage_core.types.datatypes import Field, Type, arrow_schema, widens
@@ -145,6 +145,18 @@ def _evolve(table: Table, schema: TableSchema, fields: Iterable[Field]) -> list[
     if wanted:
         changes += table.evolve(arrow_schema(wanted))
     return changes
+
+
+def rename_columns(
+    table: Table, seen: TableSchema, names: Mapping[str, str], options: Mapping[str, str] | None = None
+) -> None:
+    """Rename columns of the schema `seen`. A failure after the schema has moved on is a conflict."""
+    try:
+        table.alter(rename=names, options=options or {})
+    except InvalidInput:
+        if definition(table).id != seen.id:
+            raise CommitConflict("another sync has renamed its columns. Run this one again.") from None
+        raise
 
 
 def replace_columns(table: Table, types: Mapping[str, Type]) -> None:

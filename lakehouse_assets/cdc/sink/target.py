@@ -11,8 +11,9 @@ from lakehouse_assets.cdc.sink import rejects, reloads, tables
 from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.spec import TableSpec
 from storage_core import Commit, Table
-from storage_core.engine import Runner, Staged, WritePlan, commit_write, summed
+from storage_core.engine import Runner, Staged, WritePlan, commit_write, definition, summed
 from storage_core.errors import CommitConflict, LakehouseError
+from storage_core.format.options import Options
 from storage_core.tasks import on_threads
 from storage_core.types.datatypes import Field
 
@@ -40,6 +41,12 @@ class Target:
         if self.job.catalog.has_table(self.full_name):
             self.main = self.table = self.job.catalog.table(self.full_name)
         return self.main
+
+    @property
+    def keeps_deleted(self) -> bool:
+        """Whether rows stay that the source removes."""
+        stored = definition(self.table).options.raw if self.table else {}
+        return Options({**stored, **self.spec.options}).ignore_delete
 
     def evolve(self, fields: Iterable[Field], key: Sequence[str], spec: TableSpec | None = None) -> Table:
         """Create the table or change it, so that it holds these shaped columns. `key` is the source's."""

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import dagster as dg
 
 from lakehouse_assets import cdc, fields
-from lakehouse_assets.cdc.sink.databases.state import Stored
+from lakehouse_assets.cdc.sink.databases.state import StoredState
 from lakehouse_assets.cdc.spec import UNDECLARED
 from lakehouse_assets.clients.address import Address
 from lakehouse_assets.orchestration import specs
@@ -254,7 +254,7 @@ def _types(table: Table | None) -> dict[str, str]:
 
 def _dropped(table: Table | None) -> list[str]:
     """The columns that the table keeps though its source database has dropped them."""
-    state = Stored.read(table).state() if table else None
+    state = StoredState.read(table).state() if table else None
     return [it.name for it in definition(table).fields if it.id in state.retired] if table and state else []
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from lakehouse_assets.cdc.changes import order
-from lakehouse_assets.cdc.sink.databases.layout import Layout
+from lakehouse_assets.cdc.sink.databases.layout import FeedLayout
 from lakehouse_assets.cdc.sink.databases.mirror import MustReload
 from storage_core.format.schema import (
     TableSchema,
@@ -13,7 +13,7 @@ from storage_core.format.schema import (
 ARRIVAL, TIME, _LOG = order.STAMP
 
 
-def numbered(events: pa.Table, layout: Layout) -> pa.Table:
+def numbered(events: pa.Table, layout: FeedLayout) -> pa.Table:
     """Shaped changes as a block."""
     names = {order.OP: order.OP, ARRIVAL: ARRIVAL}
     for name, stored in layout.fields.items():

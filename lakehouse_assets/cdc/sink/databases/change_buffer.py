@@ -107,8 +107,7 @@ class ChangeBuffer:
         if isinstance(event, Truncated):
             if len(self.readers) > 1:
                 raise MustReload(f"{qualified(source.origin)}, one of its shards, was truncated")
-            assert self.mirror.table is not None
-            if not definition(self.mirror.table).options.ignore_delete:
+            if not self.mirror.keeps_deleted:
                 self.discard()
                 self.dirty = self.truncated = True
             return

@@ -14,13 +14,12 @@ from lakehouse_assets.cdc.sink import tables
 from lakehouse_assets.cdc.sink.databases import documents, keyless
 from lakehouse_assets.cdc.sink.databases.documents import stored_field
 from lakehouse_assets.cdc.sink.databases.keys import check_order, is_keyless
-from lakehouse_assets.cdc.sink.databases.layout import Incompatible, Layout, layout_of
+from lakehouse_assets.cdc.sink.databases.layout import FeedLayout, Incompatible, layout_of
 from lakehouse_assets.cdc.sink.databases.mirror import Mirror, MustReload
 from lakehouse_assets.cdc.sink.databases.state import Feed, State
 from lakehouse_assets.cdc.sink.tables import bare, is_key
 from lakehouse_assets.cdc.sources.database import Difference, SourceTable
 from lakehouse_assets.cdc.spec import declared_fields, declared_type, excludes, qualified
-from storage_core import Table
 from storage_core.engine import definition
 from storage_core.errors import CommitConflict, InvalidInput
 from storage_core.format.schema import ROW_KIND, TableSchema
@@ -28,7 +27,7 @@ from storage_core.types.datatypes import Field, Type, widens
 from storage_core.types.parser import parse_type
 
 
-def fit(mirror: Mirror, feed: Feed, more: Iterable[Field] = (), *, afresh: bool = False) -> Layout:
+def fit(mirror: Mirror, feed: Feed, more: Iterable[Field] = (), *, afresh: bool = False) -> FeedLayout:
     """Create or alter the table for a feed's definition and `more` columns. `afresh` may replace columns."""
     try:
         if mirror.is_outdated():  # an old definition must not undo what another sync has done since
@@ -215,25 +214,16 @@ def _follow_renames(mirror: Mirror) -> None:
         if (other := stored_field(schema, names[0])) and other.id != number:
             _move_aside(mirror, schema, other)
             schema = definition(mirror.table)
-        _rename(mirror.table, schema, field.name, names[0])
+        tables.rename_columns(mirror.table, schema, {field.name: names[0]})
         mirror.changed(f"renamed {field.name} to {names[0]}")
         schema = definition(mirror.table)
-
-
-def _rename(table: Table, schema: TableSchema, old: str, new: str) -> None:
-    try:
-        table.alter(rename={old: new})
-    except InvalidInput:
-        if definition(table).id != schema.id:
-            raise CommitConflict("another sync has renamed the column.") from None
-        raise
 
 
 def _move_aside(mirror: Mirror, schema: TableSchema, field: Field) -> None:
     assert mirror.table is not None
     names = (f"{field.name}_old{number if number > 1 else ''}" for number in count(1))
     free = next(name for name in names if not stored_field(schema, name))
-    _rename(mirror.table, schema, field.name, free)
+    tables.rename_columns(mirror.table, schema, {field.name: free})
     mirror.changed(f"renamed {field.name} to {free}, since another column takes its name")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lakehouse_assets.cdc.sink.databases.layout import Layout
+from lakehouse_assets.cdc.sink.databases.layout import FeedLayout
 from lakehouse_assets.cdc.sources.database import Database, Decoded, Decoder
 from lakehouse_assets.text.tokens import BadRow
 from storage_core.errors import InvalidInput
@@ -17,7 +17,9 @@ from storage_core.merge.key_order import find_keys
 _CHUNK_ROWS = 1_000_000
 
 
-def rows_now(database: Database, layouts: Sequence[Layout], keys: pa.Table, schema: pa.Schema) -> pa.Table:
+def rows_now(
+    database: Database, layouts: Sequence[FeedLayout], keys: pa.Table, schema: pa.Schema
+) -> pa.Table:
     """The source tables' rows that have some of the table's keys, in the columns of `schema`."""
     parts, key = [schema.empty_table()], keys.column_names
     for layout in layouts if len(keys) else ():
@@ -31,7 +33,7 @@ def rows_now(database: Database, layouts: Sequence[Layout], keys: pa.Table, sche
     )
 
 
-def conformed(layout: Layout, rows: pa.Table, schema: pa.Schema) -> pa.Table:
+def conformed(layout: FeedLayout, rows: pa.Table, schema: pa.Schema) -> pa.Table:
     """Rows that were read from the source, shaped and in the columns of `schema`."""
     if not len(rows):
         return schema.empty_table()
@@ -45,7 +47,7 @@ def conformed(layout: Layout, rows: pa.Table, schema: pa.Schema) -> pa.Table:
     )
 
 
-def keys_of(decoder: Decoder, item: Any, layout: Layout) -> pa.Table | None:
+def keys_of(decoder: Decoder, item: Any, layout: FeedLayout) -> pa.Table | None:
     """The old and the new key of a change. None if they are bad themselves, or do not identify a row."""
     key = layout.shaping.source_key(layout.key)
     if not layout.enforced:
@@ -66,7 +68,7 @@ def as_changes(keys: pa.Table, found: pa.Table) -> Decoded:
     return Decoded(rows, kinds, np.zeros(len(rows), np.int64))
 
 
-def check_rows(database: Database, layout: Layout) -> None:
+def check_rows(database: Database, layout: FeedLayout) -> None:
     """Read a whole source table, and raise at the first value that the table cannot take."""
     for chunk in database.chunks(layout.source, _CHUNK_ROWS):
         for rows in database.read(layout.source, chunk, layout.reading()):

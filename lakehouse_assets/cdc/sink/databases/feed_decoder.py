@@ -13,7 +13,7 @@ from lakehouse_assets.cdc.sink import rejects
 from lakehouse_assets.cdc.sink.databases import columns, toast
 from lakehouse_assets.cdc.sink.databases.blocks import ARRIVAL, TIME, numbered
 from lakehouse_assets.cdc.sink.databases.current import as_changes, check_rows, keys_of
-from lakehouse_assets.cdc.sink.databases.layout import Incompatible, Layout
+from lakehouse_assets.cdc.sink.databases.layout import FeedLayout, Incompatible
 from lakehouse_assets.cdc.sink.databases.mirror import Mirror, MustReload
 from lakehouse_assets.cdc.sink.databases.state import Feed
 from lakehouse_assets.cdc.sources.database import (
@@ -51,18 +51,18 @@ class FeedDecoder:
         assert mirror.state is not None
         self.mirror, self.feed = mirror, feed
         self._state, self._database, self._counts = mirror.state, database, counts
-        self.fitted: Layout | None = None
+        self.fitted: FeedLayout | None = None
         self.decoder: Decoder | None = None
         self.waiting: list[Rows] = []
         self.numbers: list[int] = []
         self.last = ("", 0)  # the last decoded transaction, and how many of its items that was
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> FeedLayout:
         """How the feed's rows become the table's. The table is fitted to the feed if it has not been."""
         return self.fitted or self.fit()
 
-    def fit(self, more: Iterable[Field] = ()) -> Layout:
+    def fit(self, more: Iterable[Field] = ()) -> FeedLayout:
         """Alter the table for the feed's definition and `more` columns."""
         self.fitted = columns.fit(self.mirror, self.feed, more)
         return self.fitted
@@ -195,7 +195,7 @@ class FeedDecoder:
         self._counts.changes += changes
         return block
 
-    def _fetch(self, layout: Layout, keys: pa.Table) -> pa.Table:
+    def _fetch(self, layout: FeedLayout, keys: pa.Table) -> pa.Table:
         try:
             return self._database.fetch(layout.source, keys, layout.reading())
         except Unavailable:
@@ -204,7 +204,7 @@ class FeedDecoder:
             raise MustReload(f"a row that moved during its load could not be read ({error})") from None
 
 
-def _with_texts(decoded: Decoded, layout: Layout) -> Decoded:
+def _with_texts(decoded: Decoded, layout: FeedLayout) -> Decoded:
     """Where the log leaves a value out as unchanged, its text column is unchanged too."""
     rows, unsent = decoded.rows, dict(decoded.unsent)
     for name, flags in decoded.unsent.items():

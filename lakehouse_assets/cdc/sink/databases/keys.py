@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lakehouse_assets.cdc.sink.databases import keyless
-from lakehouse_assets.cdc.sink.databases.layout import Incompatible, Layout
+from lakehouse_assets.cdc.sink.databases.layout import FeedLayout, Incompatible
 from lakehouse_assets.cdc.sink.databases.mirror import Mirror
 from lakehouse_assets.cdc.sources.database import SourceTable
 from lakehouse_assets.cdc.spec import TableSpec, qualified
@@ -28,7 +28,7 @@ def is_keyless(mirror: Mirror, source: SourceTable) -> bool:
     return not (source.key or mirror.spec.primary_key or mirror.spec.append_only)
 
 
-def key_problem(layout: Layout) -> str | None:
+def key_problem(layout: FeedLayout) -> str | None:
     """Why the table's key cannot follow the source's rows, if it cannot."""
     source, spec = layout.source, layout.shaping.spec
     key, name = layout.shaping.source_key(layout.key), qualified(source.origin)
@@ -74,7 +74,7 @@ def _check_declared_key(mirror: Mirror, source: SourceTable) -> None:
     if not source.documents and (unknown := [it for it in key if it.casefold() not in names]):
         raise Incompatible(f"the source has no column {unknown[0]!r}. {suggest(unknown[0], names.values())}")
     spelled = tuple(names.get(name.casefold(), name) for name in key)
-    if spelled and (problem := key_problem(Layout(source, mirror.shaping, {}, spelled))):
+    if spelled and (problem := key_problem(FeedLayout(source, mirror.shaping, {}, spelled))):
         raise Incompatible(f"{problem}.")
 
 

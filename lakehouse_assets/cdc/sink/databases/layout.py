@@ -28,7 +28,7 @@ class Incompatible(InvalidInput):
 
 
 @dataclass(frozen=True)
-class Layout:
+class FeedLayout:
     """How one source table's rows become a table's, as of one moment. Picklable."""
 
     source: SourceTable
@@ -138,7 +138,7 @@ class Layout:
         return rows.rename_columns([self.fields[name].name for name in rows.column_names])
 
 
-def layout_of(mirror: Mirror, feed: Feed, schema: TableSchema) -> Layout:
+def layout_of(mirror: Mirror, feed: Feed, schema: TableSchema) -> FeedLayout:
     """A feed's layout in a table that has been fitted to it."""
     by_id = {field.id: field for field in schema.fields}
     if gone := next((name for name, number in feed.fields.items() if number not in by_id), None):
@@ -150,4 +150,4 @@ def layout_of(mirror: Mirror, feed: Feed, schema: TableSchema) -> Layout:
     )
     awaited = exclusions.unmatched(mirror.spec, mirror.state.excluded if mirror.state else ())
     folded = frozenset(map(str.casefold, awaited if feed.table.documents else ()))
-    return Layout(feed.table, mirror.shaping, fields, key, partition_by, folded)
+    return FeedLayout(feed.table, mirror.shaping, fields, key, partition_by, folded)

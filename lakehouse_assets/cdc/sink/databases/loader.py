@@ -13,7 +13,7 @@ from lakehouse_assets import engines
 from lakehouse_assets.cdc.sink.databases import columns, keyless
 from lakehouse_assets.cdc.sink.databases.dropped import DroppedValues
 from lakehouse_assets.cdc.sink.databases.keys import check_keys, is_keyless, key_problem
-from lakehouse_assets.cdc.sink.databases.layout import Layout, layout_of
+from lakehouse_assets.cdc.sink.databases.layout import FeedLayout, layout_of
 from lakehouse_assets.cdc.sink.databases.mirror import Mirror, MustReload
 from lakehouse_assets.cdc.sink.databases.state import Feed, State
 from lakehouse_assets.cdc.sink.databases.uniqueness import check_source, is_enforced
@@ -22,7 +22,7 @@ from lakehouse_assets.cdc.sources.database import Database, Position, Reading, S
 from lakehouse_assets.cdc.sources.settings import Settings
 from lakehouse_assets.cdc.spec import Origin, excludes, qualified
 from lakehouse_assets.text.tokens import BadRow
-from storage_core.engine import Runner, Staged, WritePlan, definition
+from storage_core.engine import Runner, Staged, WritePlan
 from storage_core.errors import InvalidInput, LakehouseError, Unavailable
 from storage_core.types.datatypes import Field
 
@@ -32,7 +32,7 @@ T = TypeVar("T")
 AUTO_ROWS = 10_000_000
 # The chunk of a table whose source enforces no key for it. That is read in one piece, at a known position.
 _WHOLE = "*"
-# So many tables of a single chunk share one connection's turn in a wave.
+# So many tables of a single chunk share one connection in a wave.
 _SMALL_TABLES = 16
 
 
@@ -52,7 +52,7 @@ class ChunkTask:
     """Reads one key range and writes its files. Picklable."""
 
     database: Database
-    layout: Layout
+    layout: FeedLayout
     chunk: str
     plan: WritePlan
     dropped: DroppedValues | None = None
@@ -174,14 +174,13 @@ class Loader:
                 mirror.reload = mirror.reload and msgspec.structs.replace(mirror.reload, branch=None)
             layouts = [self._add_feed(mirror, known.get(it.origin), it, start, asked=asked) for it in tables]
             assert mirror.table is not None
-            keeps_deleted = definition(mirror.table).options.ignore_delete
-            overwrite = bool(branch) and (asked or not keeps_deleted)
+            overwrite = bool(branch) and (asked or not mirror.keeps_deleted)
             if old and branch:
                 state.excluded, state.retired = old.excluded, columns.retired_by_reload(old, state)
                 if not overwrite:
                     columns.clear_excluded(mirror)
             if layouts[0].key and (len(state.feeds) > 1 or not layouts[0].enforced):
-                state.expected = 0 if overwrite else None if keeps_deleted else mirror.table.count()
+                state.expected = 0 if overwrite else None if mirror.keeps_deleted else mirror.table.count()
             mirror.commit(mirror.plan(overwrite=overwrite))
         except BaseException:
             if branch:
@@ -192,7 +191,7 @@ class Loader:
 
     def _add_feed(
         self, mirror: Mirror, known: Feed | None, table: SourceTable, start: Position, *, asked: bool
-    ) -> Layout:
+    ) -> FeedLayout:
         assert mirror.state is not None
         fields = {}
         if known and mirror.table is not None:
@@ -234,7 +233,7 @@ class Loader:
             if share := _attempt(mirror, partial(self._share, mirror, lanes, weights)):
                 shares[mirror] = share
         lanes = [lane for lane in lanes if lane]
-        results = runner([partial(_in_turn, lane) for lane in lanes])
+        results = runner([partial(_run_each, lane) for lane in lanes])
         outcomes = {
             id(t): o for lane, own in zip(lanes, results, strict=True) for t, o in zip(lane, own, strict=True)
         }
@@ -335,7 +334,7 @@ def _attempt(mirror: Mirror, work: Callable[[], T]) -> T | None:
         return None
 
 
-def _in_turn(tasks: Sequence[ChunkTask]) -> list[Outcome]:
+def _run_each(tasks: Sequence[ChunkTask]) -> list[Outcome]:
     return [task() for task in tasks]
 
 

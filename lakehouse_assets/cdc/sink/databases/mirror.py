@@ -8,7 +8,7 @@ import msgspec
 
 from lakehouse_assets.cdc.results import TableResult
 from lakehouse_assets.cdc.sink import reloads
-from lakehouse_assets.cdc.sink.databases.state import Reload, State, Stored
+from lakehouse_assets.cdc.sink.databases.state import Reload, State, StoredState
 from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.sink.target import Target
 from lakehouse_assets.cdc.sources.database import Diverged, Position
@@ -38,12 +38,12 @@ class Mirror(Target):
         self.holds: Position | None = None  # the stored position that the source must keep its log for
         self.reload: Reload | None = None
         self.stale = False
-        self._stored = self._on_main = Stored()
+        self._stored = self._on_main = StoredState()
 
     def open(self) -> None:
         """Read the table's state afresh, and forget any error."""
         self.state = self.holds = self.reload = None
-        self._stored = self._on_main = Stored()
+        self._stored = self._on_main = StoredState()
         self.stale = False
         try:
             if main := self.find():
@@ -55,13 +55,13 @@ class Mirror(Target):
             self.stop(error)
 
     def _open(self, main: Table) -> None:
-        self._stored = self._on_main = Stored.read(main)
+        self._stored = self._on_main = StoredState.read(main)
         self.state = self._stored.state()
         self.reload = self.state.reload if self.state else None
         if self.reload and self.reload.branch:
             with suppress(NotFound):  # someone has deleted it, so the reload begins again
                 self.table = self.job.catalog.table(self.full_name, branch=self.reload.branch)
-                self._stored = Stored.read(self.table)
+                self._stored = StoredState.read(self.table)
                 self.state = self._stored.state()
         self.holds = self.state.lowest if self.state else None
 
@@ -96,7 +96,7 @@ class Mirror(Target):
         if self.main is None or self.state is not None:
             return False
         return self._on_main.head is not None or (
-            bool(self.main.count()) and Stored.read(self.main) == Stored()
+            bool(self.main.count()) and StoredState.read(self.main) == StoredState()
         )
 
     @property
@@ -128,9 +128,9 @@ class Mirror(Target):
         try:
             if self.main is None or self.table is None:
                 return False
-            if Stored.read(self.main) != self._on_main:
+            if StoredState.read(self.main) != self._on_main:
                 return True
-            return self.table is not self.main and Stored.read(self.table) != self._stored
+            return self.table is not self.main and StoredState.read(self.table) != self._stored
         except NotFound:
             return True
 
@@ -142,7 +142,7 @@ class Mirror(Target):
     def commit(self, plan: WritePlan, staged: Sequence[Staged] = (), *, rows: int = 0) -> None:
         """Commit rows with the state as it is now."""
         assert self.state is not None
-        stored = Stored.of(self.state)
+        stored = StoredState.of(self.state)
         self.commit_rows(replace(plan, progress=stored.steps(self._stored)), staged, rows, self.state.time_ms)
         self._stored, self.holds = stored, self.state.lowest
         self.note(engine=self.result.engine or ("threads" if rows else None))
@@ -173,7 +173,7 @@ class Mirror(Target):
         assert self.main is not None
         assert state is not None
         self.reload = state.reload = reload
-        stored = Stored.of(state)
+        stored = StoredState.of(state)
         commit_write(self.main, plan_write(self.main, progress=stored.steps(self._on_main)), [])
         self._on_main = stored
 
@@ -181,7 +181,7 @@ class Mirror(Target):
         """Go on in a new branch, which starts with the table's state."""
         name = super().branch_off()
         assert self.table is not None
-        self._stored = Stored.read(self.table)
+        self._stored = StoredState.read(self.table)
         return name
 
     def abandon(self, branch: str) -> None:

@@ -75,7 +75,7 @@ class State(msgspec.Struct, omit_defaults=True):
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredState:
     """A state as a table has it. Commits compare it, so that of two syncs one loses."""
 
     head: str | None = None
@@ -83,7 +83,7 @@ class Stored:
     unfinished: str | None = None  # set until the load is exact, so that no automatic tag names a part of it
 
     @classmethod
-    def read(cls, table: Table) -> "Stored":
+    def read(cls, table: Table) -> "StoredState":
         """That of the latest snapshot."""
         view = view_of(table)
         with view.guarded():
@@ -91,7 +91,7 @@ class Stored:
             return cls(carried.progress(_HEAD), carried.progress(_BODY), carried.progress(UNFINISHED))
 
     @classmethod
-    def of(cls, state: State) -> "Stored":
+    def of(cls, state: State) -> "StoredState":
         """A state as text."""
         head = msgspec.to_builtins(msgspec.structs.replace(state, feeds=[]))
         head |= {"version": _VERSION, "positions": [feed.position for feed in state.feeds]}
@@ -119,7 +119,7 @@ class Stored:
             ) from None
         return state
 
-    def steps(self, previous: "Stored") -> list[Progress]:
+    def steps(self, previous: "StoredState") -> list[Progress]:
         """What to commit to get here."""
         return [
             Progress(_HEAD, self.head, previous.head),

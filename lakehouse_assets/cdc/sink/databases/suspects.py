@@ -21,7 +21,7 @@ from lakehouse_assets.cdc.changes.digest import Digest, per_key
 from lakehouse_assets.cdc.sink.databases import keyless
 from lakehouse_assets.cdc.sink.databases.change_buffer import ChangeBuffer, FeedReader
 from lakehouse_assets.cdc.sink.databases.current import conformed, rows_now
-from lakehouse_assets.cdc.sink.databases.layout import Layout
+from lakehouse_assets.cdc.sink.databases.layout import FeedLayout
 from lakehouse_assets.cdc.sink.databases.mirror import MustReload
 from lakehouse_assets.cdc.sources.database import Column, Database, Decoded, ForeignKey, Position, trimmed
 from lakehouse_assets.text.tokens import Mask
@@ -60,17 +60,17 @@ class Action:
         """Whether it deletes rows. Otherwise it changes the key's columns."""
         return self.on_delete and self.key.on_delete == "CASCADE"
 
-    def moves(self, layout: Layout) -> bool:
+    def moves(self, layout: FeedLayout) -> bool:
         """Whether it gives rows other keys."""
         return not self.on_delete and not {*self.key.columns}.isdisjoint(layout.key)
 
 
-def is_stored(layout: Layout, name: str) -> bool:
+def is_stored(layout: FeedLayout, name: str) -> bool:
     """Whether the table holds a source column as it is."""
     return name in layout.fields and not layout.shaping.computes(name)
 
 
-def _compared(layout: Layout, involved: Iterable[str]) -> list[str]:
+def _compared(layout: FeedLayout, involved: Iterable[str]) -> list[str]:
     """The table's key, and its columns that can depend on some of the source's."""
     computed = (name for name, it in layout.shaping.spec.computed.items() if not it.timed)
     names = (*layout.key, *sorted(it for it in involved if is_stored(layout, it)), *computed)
@@ -100,7 +100,7 @@ def find(reader: FeedReader, actions: Sequence[Action], involved: Iterable[str])
     return _joined(buffer, columns, found)
 
 
-def _condition(layout: Layout, old: pa.Table) -> dict[str, pa.Array]:
+def _condition(layout: FeedLayout, old: pa.Table) -> dict[str, pa.Array]:
     """By the table's names and in its types, those of the old values that can be looked for."""
     condition = {}
     for name in (it for it in old.column_names if is_stored(layout, it)):
@@ -271,7 +271,7 @@ def _joined(buffer: ChangeBuffer, columns: list[str], parts: Iterable[pa.Table])
 def _differing(
     database: Database,
     buffer: ChangeBuffer,
-    layouts: Sequence[Layout],
+    layouts: Sequence[FeedLayout],
     columns: list[str],
     key: list[str],
     *,

@@ -11,7 +11,7 @@ from lakehouse_assets.cdc.results import TableResult
 from lakehouse_assets.cdc.shaping.rows import Shaping
 from lakehouse_assets.cdc.sink import reloads, tables
 from lakehouse_assets.cdc.sink.job import Job
-from lakehouse_assets.cdc.sink.messages import renames as renaming
+from lakehouse_assets.cdc.sink.messages import renames as stored_renames
 from lakehouse_assets.cdc.sink.messages import retype
 from lakehouse_assets.cdc.sink.messages.offsets import FILES, HEAD, MARKS, Head, Offset, OffsetReader
 from lakehouse_assets.cdc.sink.messages.read_task import Wanted
@@ -21,8 +21,7 @@ from lakehouse_assets.cdc.spec import Origin, Routes, TableSpec, declared_fields
 from lakehouse_assets.text.columns import TypedColumn
 from storage_core import Progress, Table
 from storage_core.engine import Runner, Staged, WritePlan, definition, plan_write
-from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, Unsupported, suggest
-from storage_core.format.options import Options
+from storage_core.errors import CommitConflict, LakehouseError, Unsupported, suggest
 from storage_core.format.schema import TableSchema
 from storage_core.tasks import on_threads
 from storage_core.types.datatypes import Field
@@ -58,12 +57,6 @@ class MessageTarget(Target):
         except LakehouseError as error:
             self.stop(error)
 
-    @property
-    def keeps_deleted(self) -> bool:
-        """Whether rows stay that the source removes."""
-        stored = definition(self.table).options.raw if self.table else {}
-        return Options({**stored, **self.spec.options}).ignore_delete
-
     def marks(self, paths: list[str] | None = None) -> dict[str, Mark]:
         """The marks of some files, or of all."""
         if paths is None:
@@ -88,7 +81,9 @@ class MessageTarget(Target):
         names = {name.casefold() for name in schema.by_name}
         seen = (it.columns for name, it in self.spec.computed.items() if name.casefold() in names)
         defaulted = frozenset(it.name.casefold() for it in schema.fields if it.default is not None)
-        layout = Layout(shaping.source_key(schema.primary_key), columns, renaming.stored(schema), defaulted)
+        layout = Layout(
+            shaping.source_key(schema.primary_key), columns, stored_renames.stored(schema), defaulted
+        )
         return Wanted(layout, frozenset().union(*seen), tuple(schema.partition_by))
 
     def check_origins(self, origins: Sequence[Origin], *, truncating: bool) -> None:
@@ -107,9 +102,9 @@ class MessageTarget(Target):
         changed = False
         for rename in renames:
             schema = definition(self.table) if self.table else None
-            done = renaming.stored(schema) if schema else self.renames
+            done = stored_renames.stored(schema) if schema else self.renames
             fixed = (*schema.primary_key, *schema.partition_by, *schema.bucket_key) if schema else ()
-            if (entry := renaming.entry_for(rename, done, self.spec, fixed)) is None:
+            if (entry := stored_renames.entry_for(rename, done, self.spec, fixed)) is None:
                 continue
             names = {name.casefold(): name for name in schema.by_name} if schema else {}
             old = names.get(entry.old.casefold())
@@ -120,13 +115,9 @@ class MessageTarget(Target):
                 )
                 continue
             changed, self.renames = True, (*done, entry)
-            if self.table:
-                try:
-                    options = renaming.as_option(self.renames)
-                    self.table.alter(rename={old: entry.new} if old else {}, options=options)
-                except InvalidInput:
-                    self.check_renames(definition(self.table), done)
-                    raise
+            if self.table and schema:
+                options = stored_renames.as_option(self.renames)
+                tables.rename_columns(self.table, schema, {old: entry.new} if old else {}, options)
             change = (
                 f"renamed {old} to {entry.new}" if old else f"takes the source's {entry.old} as {entry.new}"
             )
@@ -143,7 +134,7 @@ class MessageTarget(Target):
             self.changed(*retype.as_text(self.table, spec))
         elif known.renames:
             spec = copy(spec)
-            vars(spec)["options"] = spec.options | renaming.as_option(known.renames)
+            vars(spec)["options"] = spec.options | stored_renames.as_option(known.renames)
         fields = [Field(-1, column.name, column.type) for column in layout.columns.values()]
         inputs = {column for it in spec.computed.values() for column in it.columns}
         # What the table had needs no change, and must not come back if it has been renamed since.
@@ -153,7 +144,7 @@ class MessageTarget(Target):
 
     def check_renames(self, schema: TableSchema, expected: tuple[Rename, ...]) -> None:
         """Refuse to go on with names that another sync has changed."""
-        if renaming.stored(schema) != expected:
+        if stored_renames.stored(schema) != expected:
             raise CommitConflict("another sync has renamed its columns. Run this one again.")
 
     def begin_reload(self, offsets: OffsetReader) -> None:
