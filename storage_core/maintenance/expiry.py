@@ -25,14 +25,14 @@ from storage_core.history.snapshots import descends
 from storage_core.iceberg.cleanup import clean_up
 from storage_core.iceberg.publish import move_on
 from storage_core.iceberg.versions import CONSUMER as ICEBERG_CONSUMER
-from storage_core.maintenance.references import Outlook, References, in_use
+from storage_core.maintenance.references import PlannedBranch, References, in_use
 
 _ATTEMPTS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cleanup:
-    """What upkeep deleted, or would in a dry run: the ids of `snapshots`, and the paths of other `files`."""
+    """What maintenance deleted, or would in a dry run: the ids of `snapshots`, and other `files` by path."""
 
     snapshot: Snapshot | None
     snapshots: Sequence[int] = ()
@@ -46,12 +46,12 @@ def oldest_to_keep(times_ms: Sequence[int], now_ms: int, *, least: int, most: in
 
 
 @dataclass(frozen=True)
-class Supposed:
+class PlannedChanges:
     """For a dry run, what will come before the real one: consumers moved, commits made, tags changed."""
 
     consumers: Mapping[str, int] = field(default_factory=dict)
     commits: int = 0
-    tags: Outlook = field(default_factory=Outlook)
+    tags: PlannedBranch = field(default_factory=PlannedBranch)
 
 
 def retention(
@@ -73,15 +73,15 @@ def expire_snapshots(
     *,
     dry_run: bool,
     overrides: Mapping[str, str] | None = None,
-    supposed: Supposed | None = None,
+    changes: PlannedChanges | None = None,
 ) -> Cleanup:
     """Expire by the arguments or, if there are none, by the table's options under the `overrides`."""
-    assert dry_run or supposed is None
+    assert dry_run or changes is None
     for _ in range(_ATTEMPTS):
         options = Options({**history.current().schema.options.raw, **(overrides or {})})
         kept = retention(options, retain_last, older_than)
         try:
-            return _expire(history, options, supposed or Supposed(), kept, dry_run=dry_run)
+            return _expire(history, options, changes or PlannedChanges(), kept, dry_run=dry_run)
         except SnapshotExpired as error:  # another expiry is ahead of this one
             last = error
     raise last
@@ -94,46 +94,51 @@ def check_age(older_than: object) -> None:
 
 
 def _expire(
-    history: History, options: Options, supposed: Supposed, kept: tuple[int, int, timedelta], *, dry_run: bool
+    history: History,
+    options: Options,
+    changes: PlannedChanges,
+    kept: tuple[int, int, timedelta],
+    *,
+    dry_run: bool,
 ) -> Cleanup:
     layout, (least, most, age) = history.layout, kept
     snapshots = history.snapshots.all()
     if not snapshots:
         return Cleanup(snapshot=None)
     times = [to_millis(snapshot.time) for snapshot in snapshots]
-    times += [max(ambient.now_ms(), times[-1])] * supposed.commits
+    times += [max(ambient.now_ms(), times[-1])] * changes.commits
     # A writer's clock that runs ahead must not age the snapshots before its own.
     now = ambient.now_ms() if age else times[-1]
-    floor = min(
+    first_kept = min(
         snapshots[0].id + oldest_to_keep(times, now, least=least, most=most, age=age), snapshots[-1].id
     )
     if not dry_run:
-        move_on(history, floor)
+        move_on(history, first_kept)
     view_files, view_holds = clean_up(history, dry_run=dry_run)
-    moved = {**supposed.consumers, **({ICEBERG_CONSUMER: view_holds} if view_holds else {})}
+    moved = {**changes.consumers, **({ICEBERG_CONSUMER: view_holds} if view_holds else {})}
     held = partial(_held, layout, options, moved)
     carried = carried_at(layout, snapshots[-1])
-    floor = min(floor, carried.carrier or floor, held(drop=not dry_run) or floor)
-    if floor <= snapshots[0].id:
+    first_kept = min(first_kept, carried.carrier or first_kept, held(drop=not dry_run) or first_kept)
+    if first_kept <= snapshots[0].id:
         return Cleanup(snapshot=snapshots[-1], files=view_files)
-    expired = [snapshot for snapshot in snapshots if snapshot.id < floor]
+    expired = [snapshot for snapshot in snapshots if snapshot.id < first_kept]
     theirs = _files_of(history, expired)
     if not dry_run:
         # Only the first can be a stray, and only if its successor does not say what it was built on.
         write_marker(layout, snapshots[len(expired)], expired[not descends(snapshots[1], snapshots[0]) :])
         # A pin that is gone by the time it is read has left a consumer, which the second look finds.
         for _ in range(2):
-            floor = min(floor, held(drop=True) or floor)
-        expired = [snapshot for snapshot in expired if snapshot.id < floor]
-    needed = in_use(layout, replace(supposed.tags, branch=layout.branch, floor=floor))
+            first_kept = min(first_kept, held(drop=True) or first_kept)
+        expired = [snapshot for snapshot in expired if snapshot.id < first_kept]
+    needed = in_use(layout, replace(changes.tags, branch=layout.branch, first_kept=first_kept))
     files = sorted(path for name, path in theirs.items() if name not in needed)
     if not dry_run and expired:
         if carried.precious:
             write_consumer(layout, PROGRESS_CONSUMER, carried.carrier)
-        history.snapshots.hint("EARLIEST", floor)
+        history.snapshots.hint("EARLIEST", first_kept)
         # Snapshots go first, and one by one from the oldest. If we die in between, only orphans are left.
         for snapshot_id in layout.numbered("snapshot"):
-            if snapshot_id < floor:
+            if snapshot_id < first_kept:
                 layout.store.delete(layout.path("snapshot", snapshot_id))
         layout.store.delete_all(files)
     ids = [snapshot.id for snapshot in expired]
@@ -146,10 +151,10 @@ def _files_of(history: History, snapshots: Sequence[Snapshot]) -> dict[str, str]
     try:
         references.add_line(history, snapshots)
     except SnapshotExpired:
-        floor = marker_above(history.layout, snapshots[0].id)
-        if floor is None:
+        first_kept = marker_above(history.layout, snapshots[0].id)
+        if first_kept is None:
             raise
-        references.add_line(history, [snapshot for snapshot in snapshots if snapshot.id >= floor.id])
+        references.add_line(history, [snapshot for snapshot in snapshots if snapshot.id >= first_kept.id])
     return references.paths
 
 

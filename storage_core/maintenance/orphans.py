@@ -15,7 +15,7 @@ from storage_core.history.history import History
 from storage_core.iceberg.cleanup import clean_up
 from storage_core.iceberg.publish import move_on
 from storage_core.maintenance.expiry import Cleanup, check_age
-from storage_core.maintenance.references import Outlook, in_use
+from storage_core.maintenance.references import PlannedBranch, in_use
 from storage_core.tasks import on_threads
 from storage_core.write.widen import finish_widening
 
@@ -27,10 +27,10 @@ _DATA = r"([^/]+=[^/]*/)*bucket-(\d+|postpone)/[^/]*[0-9a-f]{8}(-[0-9a-f]{4}){3}
 
 
 def remove_orphan_files(
-    history: History, older_than: timedelta | None, *, dry_run: bool, outlook: Outlook | None = None
+    history: History, older_than: timedelta | None, *, dry_run: bool, planned: PlannedBranch | None = None
 ) -> Cleanup:
-    """Delete the unreferenced files that are older than `older_than`. An `outlook` is for a dry run."""
-    assert dry_run or outlook is None
+    """Delete the unreferenced files that are older than `older_than`. A `planned` state is for a dry run."""
+    assert dry_run or planned is None
     check_age(older_than)
     layout = history.layout
     below = history.current().schema.options.raw.get("data-file.path-directory", "").strip("/")
@@ -46,7 +46,7 @@ def remove_orphan_files(
         move_on(history, 0)
 
     def unreferenced(paths: list[str]) -> list[str]:
-        needed = in_use(layout, outlook) if paths else {}
+        needed = in_use(layout, planned) if paths else {}
         return sorted(path for path in paths if path.rpartition("/")[2] not in needed)
 
     orphans = unreferenced(old)

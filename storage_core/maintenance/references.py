@@ -18,11 +18,11 @@ _ATTEMPTS = 8
 
 
 @dataclass(frozen=True)
-class Outlook:
-    """How upkeep is about to leave a branch: with no snapshot below `floor`, and with other tags."""
+class PlannedBranch:
+    """A branch as maintenance is about to leave it: from snapshot `first_kept` on, and with other tags."""
 
     branch: str | None = None
-    floor: int = 0
+    first_kept: int = 0
     tagged: Sequence[Snapshot] = ()
     tags_deleted: Collection[str] = ()
 
@@ -91,8 +91,8 @@ class References:
         self.paths.update({path.rpartition("/")[2]: path for path in paths})
 
 
-def in_use(layout: Layout, outlook: Outlook | None = None) -> dict[str, str]:
-    """What all branches and tags need, now or under an `outlook`.
+def in_use(layout: Layout, planned: PlannedBranch | None = None) -> dict[str, str]:
+    """What all branches and tags need, now or under a `planned` state.
 
     The order matters. A tag is written under a pin, and a branch's marker is written before its source is
     checked. So whatever has gone by the time we look had been copied to a place where we look later.
@@ -101,19 +101,19 @@ def in_use(layout: Layout, outlook: Outlook | None = None) -> dict[str, str]:
         raise Unsupported("the table keeps its changelog apart from its snapshots (changelog.num-retained).")
     for _ in range(_ATTEMPTS - 1):
         try:
-            return _in_use(layout, outlook)
+            return _in_use(layout, planned)
         except SnapshotExpired:  # another expiry ran, or a tag or branch was deleted, as we read
             continue
-    return _in_use(layout, outlook)
+    return _in_use(layout, planned)
 
 
-def _in_use(layout: Layout, outlook: Outlook | None) -> dict[str, str]:
+def _in_use(layout: Layout, planned: PlannedBranch | None) -> dict[str, str]:
     references = References()
 
     def add(branch: str | None) -> None:
         history = History(layout.on(branch))
-        ahead = outlook if outlook and outlook.branch == branch else Outlook()
-        references.add_line(history, history.snapshots.all(since=ahead.floor))
+        ahead = planned if planned and planned.branch == branch else PlannedBranch()
+        references.add_line(history, history.snapshots.all(since=ahead.first_kept))
         for tag in history.tags():
             if tag.name not in ahead.tags_deleted:
                 references.add_line(history, [tag.snapshot], tag.name)

@@ -21,9 +21,9 @@ from storage_core.history.consumers import READER, move_consumer, user_consumers
 from storage_core.history.history import History
 from storage_core.iceberg.publish import keep_current
 from storage_core.maintenance import compaction, deletion, expiry, orphans, partitions, tag_policy
-from storage_core.maintenance.expiry import Cleanup, Supposed
+from storage_core.maintenance.expiry import Cleanup, PlannedChanges
 from storage_core.maintenance.policy import COMPACT_AT, PolicyOptions
-from storage_core.maintenance.references import Outlook
+from storage_core.maintenance.references import PlannedBranch
 from storage_core.tasks import Runner, on_threads
 
 P = ParamSpec("P")
@@ -92,7 +92,7 @@ def _named(method: Callable[Concatenate["Maintenance", P], R]) -> Callable[Conca
 class Maintenance:
     """One table's maintenance, which follows the table's options.
 
-    `compact`, `tag` and `expire` first store the options of the `policy`. A dry run only supposes them.
+    `compact`, `tag` and `expire` first store the options of the `policy`. A dry run only assumes them.
     """
 
     history: History
@@ -164,7 +164,7 @@ class Maintenance:
         history, nothing = self.history, Commit(snapshot=None)
         # Tags come first: the snapshot that one is due for may be about to expire.
         tags = self.tag() if "tags" in only else Tagged((), ())
-        outlook = self._outlook(tags)
+        planned = self._planned_tags(tags)
         old = self._old_partitions() if "partitions" in only else ()
         dropped = self.expire_partitions() if old else nothing
         rows = self._expire_rows(after_partitions=bool(old)) if "rows" in only else nothing
@@ -172,10 +172,10 @@ class Maintenance:
         if "snapshots" in only:
             commits = bool(dropped.files_removed) + bool(rows.files_removed) if self.dry_run else 0
             # Readers stay where they are once rows have changed.
-            supposed = Supposed({} if commits else self._idle_readers(), commits, outlook)
-            expired, laggards = self._expire_snapshots(supposed, retain_last, older_than)
+            changes = PlannedChanges({} if commits else self._idle_readers(), commits, planned)
+            expired, laggards = self._expire_snapshots(changes, retain_last, older_than)
         if "orphans" in only:
-            removed = self._remove_orphans(orphans_after, outlook, expired)
+            removed = self._remove_orphans(orphans_after, planned, expired)
         snapshot_files = [history.layout.path("snapshot", number) for number in expired.snapshots]
         return Expired(
             tags_created=tags.tags_created,
@@ -239,12 +239,12 @@ class Maintenance:
         text = self._options().raw.get(COMPACT_AT, "")
         return int(text) if text.isdecimal() else None
 
-    def _outlook(self, tags: Tagged) -> Outlook:
+    def _planned_tags(self, tags: Tagged) -> PlannedBranch:
         """The changes of tags that a dry run has not made, but that its later steps must count on."""
         if not self.dry_run:
-            return Outlook()
+            return PlannedBranch()
         tagged = tag_policy.due_snapshot(self.history, self._options()) if tags.tags_created else None
-        return Outlook(tagged=[tagged] if tagged else [], tags_deleted=tags.tags_deleted)
+        return PlannedBranch(tagged=[tagged] if tagged else [], tags_deleted=tags.tags_deleted)
 
     def _old_partitions(self) -> tuple[str, ...]:
         view = self.history.current()
@@ -263,28 +263,30 @@ class Maintenance:
         return done
 
     def _expire_snapshots(
-        self, supposed: Supposed, retain_last: int | None, older_than: timedelta | None
+        self, changes: PlannedChanges, retain_last: int | None, older_than: timedelta | None
     ) -> tuple[Cleanup, list[str]]:
         """What has expired, and the consumers that kept more from expiring."""
         history, options = self.history, self._options()
         least, _, age = expiry.retention(options, retain_last, older_than)
         if self.dry_run:
             expired = expiry.expire_snapshots(
-                history, retain_last, older_than, dry_run=True, overrides=options.raw, supposed=supposed
+                history, retain_last, older_than, dry_run=True, overrides=options.raw, changes=changes
             )
         else:
-            for name, snapshot in supposed.consumers.items():
+            for name, snapshot in changes.consumers.items():
                 with suppress(NotFound):
                     move_consumer(history.layout, name, snapshot)
             expired = expiry.expire_snapshots(history, retain_last, older_than, dry_run=False)
-        return expired, self._laggards({**user_consumers(history.layout), **supposed.consumers}, least, age)
+        return expired, self._laggards({**user_consumers(history.layout), **changes.consumers}, least, age)
 
-    def _remove_orphans(self, older_than: timedelta | None, outlook: Outlook, expired: Cleanup) -> list[str]:
+    def _remove_orphans(
+        self, older_than: timedelta | None, planned: PlannedBranch, expired: Cleanup
+    ) -> list[str]:
         if not self.dry_run:
             return list(orphans.remove_orphan_files(self.history, older_than, dry_run=False).files)
         first_kept = max(expired.snapshots, default=-1) + 1
-        outlook = replace(outlook, branch=self.history.layout.branch, floor=first_kept)
-        found = orphans.remove_orphan_files(self.history, older_than, dry_run=True, outlook=outlook)
+        planned = replace(planned, branch=self.history.layout.branch, first_kept=first_kept)
+        found = orphans.remove_orphan_files(self.history, older_than, dry_run=True, planned=planned)
         return sorted({*found.files} - {*expired.files})
 
     def _idle_readers(self) -> dict[str, int]:
