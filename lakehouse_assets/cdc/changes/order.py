@@ -23,7 +23,7 @@ PARTIAL = PREFIX + "partial"  # true for an update or a delete whose message may
 ORIGIN = PREFIX + "origin"  # a number for the source table, in formats whose inserts are no upserts
 INCOMPLETE = PREFIX + "incomplete"  # true for an update whose message has only the key
 UNNAMED = PREFIX + "unnamed_"  # and a case-folded column name: true where its default applies
-UNSENT = PREFIX + "unsent_"  # and a case-folded column name: true where the source left the value out
+UNCHANGED = PREFIX + "unchanged_"  # and a case-folded column name: true where the source left the value out
 
 TRUNCATE = 4  # an OP, beside the row kinds
 

@@ -21,7 +21,7 @@ from lakehouse_assets.cdc.decode import encodings, limits, renames
 from lakehouse_assets.cdc.decode.messages import Dialect, Message
 from lakehouse_assets.cdc.decode.renames import Rename, final_name
 from lakehouse_assets.cdc.decode.stamps import COLUMNS, Log, stamps_of
-from lakehouse_assets.cdc.shaping.rows import Shaping
+from lakehouse_assets.cdc.transforms import Shaping
 from lakehouse_assets.text import tokens as tk
 from lakehouse_assets.text import values
 from lakehouse_assets.text.columns import BIGINT, Spelled, TypedColumn, choose, common
@@ -49,7 +49,7 @@ _TRACES = (_TEXT.encode(), _BYTES.encode(), _UUID.encode(), b"[95")
 
 
 @dataclass(frozen=True)
-class Layout:
+class MessageLayout:
     """What is known of a table before its messages are read. `columns` go by case-folded name."""
 
     key: tuple[str, ...] = ()
@@ -64,7 +64,7 @@ class Events:
 
     table: pa.Table
     rows: tk.Ints  # the message behind each event
-    layout: Layout
+    layout: MessageLayout
     untyped: frozenset[str]
     warnings: tuple[str, ...] = ()
     logs: dict[int, Log] = field(default_factory=dict)
@@ -82,14 +82,14 @@ class _Group:
     called: dict[str, str]  # what the messages call the columns that were renamed
     debezium: bool  # as a dialect's, which flattened messages are too
     partial: tk.Mask  # as `order.PARTIAL`
-    unsent: dict[str, tk.Mask] = field(default_factory=dict)
+    unchanged: dict[str, tk.Mask] = field(default_factory=dict)
     spelled: dict[str, Spelled] = field(default_factory=dict)
     unfit: dict[str, pa.Array] = field(default_factory=dict)  # the text of values that were taken out
 
 
 def decode(
     messages: Sequence[Message],
-    layout: Layout,
+    layout: MessageLayout,
     dialect: Dialect,
     shaping: Shaping | None = None,
     *,
@@ -152,7 +152,7 @@ def decode(
         for group in groups
         for name in group.unfit
     ]
-    return Events(table, rows, Layout(key, columns), untyped, tuple(dict.fromkeys(warnings)), logs)
+    return Events(table, rows, MessageLayout(key, columns), untyped, tuple(dict.fromkeys(warnings)), logs)
 
 
 def picked(items: Sequence[T], rising: Sequence[int] | tk.Ints) -> Sequence[T]:
@@ -160,7 +160,7 @@ def picked(items: Sequence[T], rising: Sequence[int] | tk.Ints) -> Sequence[T]:
     return items if len(rising) == len(items) else [items[at] for at in np.asarray(rising).tolist()]
 
 
-def _unnamed(group: _Group, messages: Sequence[Message], folded: str, layout: Layout) -> tk.Mask:
+def _unnamed(group: _Group, messages: Sequence[Message], folded: str, layout: MessageLayout) -> tk.Mask:
     """Which events lack a column, as opposed to having it as null."""
     tokens = next((it for name, it in group.tokens.items() if name.casefold() == folded), None)
     lacking = np.zeros(len(group.rows), bool)
@@ -187,7 +187,7 @@ def _tokenize(
     messages: Sequence[Message],
     rows: list[int],
     schema: bytes,
-    layout: Layout,
+    layout: MessageLayout,
     dialect: Dialect,
     shaping: Shaping | None,
     seen: dict[str, bool],
@@ -228,7 +228,7 @@ def _may_be_filled(message: Message) -> bool:
     return not (message.source and (message.source.file or message.source.commit_lsn))
 
 
-def _prepare(group: _Group, messages: Sequence[Message], layout: Layout, named: Sequence[str]) -> None:
+def _prepare(group: _Group, messages: Sequence[Message], layout: MessageLayout, named: Sequence[str]) -> None:
     _check_key(group, group.tokens, layout.key, named)
     if layout.key:
         with tk.rows_of(group.rows):
@@ -275,7 +275,7 @@ def _one_spelling(
     return joined
 
 
-def _check_key_is_named(groups: list[_Group], key: Sequence[str], layout: Layout) -> None:
+def _check_key_is_named(groups: list[_Group], key: Sequence[str], layout: MessageLayout) -> None:
     """A key column that neither the table nor any message has is misdeclared."""
     keyed = [group for group in groups if (group.ops != order.TRUNCATE).any()]
     names = {name.casefold(): name for group in keyed for name in group.tokens}
@@ -306,7 +306,7 @@ def _check_key(group: _Group, tokens: dict[str, pa.Array], key: Sequence[str], n
             raise tk.BadRow(group.rows[row], f"the key column {name!r} is null. {advice}")
 
 
-def _split_key_changes(group: _Group, messages: Sequence[Message], layout: Layout) -> None:
+def _split_key_changes(group: _Group, messages: Sequence[Message], layout: MessageLayout) -> None:
     """Put a delete of the old key before each update that changes it. What `before` lacks is unchanged."""
     updates = [
         at for at in np.flatnonzero(group.ops == UPDATE_AFTER).tolist() if messages[at].before != tk.NULL
@@ -346,13 +346,13 @@ def _take_out_placeholders(group: _Group, name: str) -> None:
     if not tk.may_hold(column, _TRACES):
         return
     compact = pc.if_else(tk.kinds(column) >= tk.OBJECT, pc.replace_substring(column, " ", ""), column)
-    unsent = tk.mask(pc.is_in(compact, _PLACEHOLDERS))
-    if unsent.any():
-        group.tokens[name] = tk.only(column, ~unsent)
-        group.unsent[name] = unsent & (group.ops != DELETE)
+    unchanged = tk.mask(pc.is_in(compact, _PLACEHOLDERS))
+    if unchanged.any():
+        group.tokens[name] = tk.only(column, ~unchanged)
+        group.unchanged[name] = unchanged & (group.ops != DELETE)
 
 
-def _find_encodings(group: _Group, layout: Layout, *, base64_decimals: bool) -> None:
+def _find_encodings(group: _Group, layout: MessageLayout, *, base64_decimals: bool) -> None:
     group.shapes = {}  # the dialect's is shared
     for name, tokens in group.tokens.items():
         known = layout.columns.get(name.casefold())
@@ -363,7 +363,7 @@ def _find_encodings(group: _Group, layout: Layout, *, base64_decimals: bool) -> 
                 encodings.check_new(name, tokens)
 
 
-def _take_out_unfit(group: _Group, layout: Layout) -> int:
+def _take_out_unfit(group: _Group, layout: MessageLayout) -> int:
     """Move to `unfit` what the columns cannot hold, and say how many had such values. A key needs its own."""
     count = 0
     for name, (tokens, shape, known, _) in list(group.spelled.items()):
@@ -395,7 +395,7 @@ def _about(group: _Group, name: str, known: TypedColumn | None) -> Iterator[None
         raise
 
 
-def _choose_all(groups: list[_Group], layout: Layout, dialect: Dialect) -> dict[str, TypedColumn]:
+def _choose_all(groups: list[_Group], layout: MessageLayout, dialect: Dialect) -> dict[str, TypedColumn]:
     chosen: dict[str, TypedColumn] = {}
     # A type that a later group widened may need widening again for an earlier group's values.
     for _ in range(2 if len(groups) > 1 else 1):
@@ -431,14 +431,16 @@ def _typed(group: _Group, columns: dict[str, TypedColumn]) -> pa.Table:
         arrays[order.PARTIAL] = pa.array(group.partial)
     for name, (tokens, shape, *_) in group.spelled.items():
         column = columns.get(name.casefold())
-        if name in group.unsent:
-            arrays[order.UNSENT + name.casefold()] = pa.array(group.unsent[name])
+        if name in group.unchanged:
+            arrays[order.UNCHANGED + name.casefold()] = pa.array(group.unchanged[name])
         if column is None:
             continue
         with _about(group, name, column):
             arrays[column.name] = values.read(tokens, shape, column.type)
             if column.required and tokens.null_count:
-                null = tk.mask(tokens.is_null()) & (group.ops < DELETE) & ~group.unsent.get(name, np.False_)
+                null = (
+                    tk.mask(tokens.is_null()) & (group.ops < DELETE) & ~group.unchanged.get(name, np.False_)
+                )
                 if null.any():
                     raise tk.BadRow(int(null.argmax()), "the value is null, but the column is NOT NULL")
     for name, texts in group.unfit.items():

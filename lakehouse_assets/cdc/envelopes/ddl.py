@@ -31,7 +31,7 @@ def note(parsed: Parsed, row: int, origin: Origin, statement: str | None, time: 
         if action in _WARNINGS:
             parsed.warnings.append((origin, f"The source has {_WARNINGS[action]}."))
         if action in _CHANGED_ROWS:
-            parsed.unsent.append(Bad(row, f"the source has {_CHANGED_ROWS[action]}", origin))
+            parsed.unlogged.append(Bad(row, f"the source has {_CHANGED_ROWS[action]}", origin))
 
 
 def truncates_table(statement: str | None) -> bool:

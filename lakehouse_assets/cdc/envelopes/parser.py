@@ -43,7 +43,7 @@ class Parsed:
     bad: list[Bad] = field(default_factory=list)
     warnings: list[tuple[Origin, str]] = field(default_factory=list)
     renames: list[tuple[Origin, Rename]] = field(default_factory=list)
-    unsent: list[Bad] = field(default_factory=list)  # statements whose changes to rows are in no message
+    unlogged: list[Bad] = field(default_factory=list)  # statements whose changes to rows are in no message
 
     def add(self, row: int, origin: Origin, message: Message) -> None:
         """Note one change."""
@@ -59,7 +59,7 @@ class Parsed:
         self.messages += later.messages
         self.rows += [first_row + row for row in later.rows] if first_row else later.rows
         self.bad += [bad._replace(row=first_row + bad.row) for bad in later.bad]
-        self.unsent += [it._replace(row=first_row + it.row) for it in later.unsent]
+        self.unlogged += [it._replace(row=first_row + it.row) for it in later.unlogged]
         self.warnings += later.warnings
         self.renames += later.renames
 

@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 from typing import Any
 
 from lakehouse_assets.cdc.results import TableResult, moment
-from lakehouse_assets.cdc.shaping.rows import Shaping
 from lakehouse_assets.cdc.sink import rejects, reloads, tables
 from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.spec import TableSpec
+from lakehouse_assets.cdc.transforms import Shaping
 from storage_core import Commit, Table
 from storage_core.engine import Runner, Staged, WritePlan, commit_write, definition, summed
 from storage_core.errors import CommitConflict, LakehouseError

@@ -14,7 +14,7 @@ Lookup = Callable[[pa.Table, list[str]], pa.Table]
 
 def has_any(events: pa.Table) -> bool:
     """Whether some value may be left out."""
-    return any(name.startswith(order.UNSENT) for name in events.column_names)
+    return any(name.startswith(order.UNCHANGED) for name in events.column_names)
 
 
 def fill(
@@ -28,9 +28,9 @@ def fill(
     count = len(events)
     rows, keys = order.by_key(events, key)
     flags = {
-        name.removeprefix(order.UNSENT): mask(events[name])
+        name.removeprefix(order.UNCHANGED): mask(events[name])
         for name in events.column_names
-        if name.startswith(order.UNSENT)
+        if name.startswith(order.UNCHANGED)
     }
     names = [name for name in events.column_names if name.casefold() in flags and name not in key]
 
@@ -62,8 +62,8 @@ def fill(
     last = np.zeros(count, bool)
     last[rows[np.diff(keys, append=-1) != 0]] = True
     spelled = {name.casefold(): name for name in names}
-    for folded, unsent in flags.items():
-        origin = _follow(np.where(unsent, parent, np.arange(count)), unsent, len(stored))
+    for folded, unchanged in flags.items():
+        origin = _follow(np.where(unchanged, parent, np.arange(count)), unchanged, len(stored))
         if strict and (lost := last & (origin < 0)).any():
             raise BadRow(
                 int(lost.argmax()),
@@ -78,7 +78,7 @@ def fill(
     return events, rows
 
 
-def _follow(step: Ints, unsent: Mask, stored: int) -> Ints:
+def _follow(step: Ints, unchanged: Mask, stored: int) -> Ints:
     """Where each chain of steps ends. Doubling the step takes a logarithm of the longest chain's length."""
     count = len(step)
     step = np.concatenate([step, np.arange(count, count + stored), [-1]])
@@ -86,7 +86,7 @@ def _follow(step: Ints, unsent: Mask, stored: int) -> Ints:
         step, before = step[step], step
         if (step == before).all():
             break
-    unresolved = np.concatenate([unsent, np.zeros(stored + 1, bool)])[step]  # a cycle of key changes
+    unresolved = np.concatenate([unchanged, np.zeros(stored + 1, bool)])[step]  # a cycle of key changes
     return np.where(unresolved, -1, step)[:count]
 
 

@@ -47,7 +47,7 @@ class Busy(Unavailable):
     """Another sync is reading the log, and the server lets only one."""
 
 
-class Column(msgspec.Struct, frozen=True, omit_defaults=True):
+class SourceColumn(msgspec.Struct, frozen=True, omit_defaults=True):
     """A source column. `type` is ours, as SQL text. The database may use the rest as it likes."""
 
     name: str
@@ -78,7 +78,7 @@ class SourceTable(msgspec.Struct, frozen=True, omit_defaults=True):
     """A source table's definition. It is stored with the table's position."""
 
     origin: Origin
-    columns: tuple[Column, ...]
+    columns: tuple[SourceColumn, ...]
     key: tuple[str, ...] = ()
     identity: tuple[str, ...] | None = None  # the columns whose old values the log holds; None is all
     detail: dict[str, str] = {}  # whatever else the database wants back in `compare`, `read` and `log`
@@ -109,14 +109,14 @@ class Decoded(NamedTuple):
     `kinds` are those of `storage_core.format.schema`. An update is an UPDATE_AFTER row, directly after an
     UPDATE_BEFORE row if the log has old values; it must have them if the key changed. In an UPDATE_BEFORE or
     DELETE row, whatever the log lacks is null. `items` is the index of the item that each row came from.
-    `unsent` marks, by column, the values that the log leaves out because they are unchanged. A value that its
-    column cannot hold is null, and its text is in a further column, as `cdc.changes.unfit` describes.
+    `unchanged` marks, by column, the values that the log leaves out for that reason. A value that its column
+    cannot hold is null, and its text is in a further column, as `cdc.changes.unfit` describes.
     """
 
     rows: pa.Table
     kinds: NDArray[np.int8]
     items: NDArray[np.int64]
-    unsent: Mapping[str, NDArray[np.bool_]] = {}
+    unchanged: Mapping[str, NDArray[np.bool_]] = {}
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class Decoder(Protocol):
     """Turns the items of many `Rows` into Arrow at once. Use one object for as long as the columns stay."""
 
     @property
-    def columns(self) -> tuple[Column, ...] | None:
+    def columns(self) -> tuple[SourceColumn, ...] | None:
         """The table's columns as the log describes them here, or None if only the rows tell."""
 
     def __call__(self, items: Sequence[Any], reading: Reading, /) -> Decoded:
@@ -324,7 +324,7 @@ class Database(ABC):
         log is idle. A large transaction comes as many `Rows` of at most a few megabytes.
         """
 
-    def compare(self, known: SourceTable, columns: tuple[Column, ...]) -> Difference:
+    def compare(self, known: SourceTable, columns: tuple[SourceColumn, ...]) -> Difference:
         """Explain a decoder's columns, which the definition `known` came before, `Altered` events included.
 
         It is called for each new decoder that has columns. By default they go by name.

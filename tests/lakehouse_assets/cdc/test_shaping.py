@@ -8,8 +8,8 @@ import pytest
 
 from lakehouse_assets.cdc import Discover, TableSpec
 from lakehouse_assets.cdc.changes import order
-from lakehouse_assets.cdc.shaping.rows import Shaping
 from lakehouse_assets.cdc.spec import Routes
+from lakehouse_assets.cdc.transforms import Shaping
 from lakehouse_assets.text.tokens import BadRow
 from storage_core import InvalidInput
 from storage_core.expr.functions import FUNCTIONS
@@ -124,11 +124,11 @@ def test_the_row_that_cannot_be_computed_is_found_and_deletes_never_are():
 
 def test_a_value_computed_from_an_unsent_one_is_unsent():
     events = pa.table(
-        {"a": ["x", "y"], "big": ["text", None], order.UNSENT + "big": [False, True], order.OP: [0, 2]}
+        {"a": ["x", "y"], "big": ["text", None], order.UNCHANGED + "big": [False, True], order.OP: [0, 2]}
     )
     rows = shaped(events, computed={"Start": "coalesce(substr(big, 1, 1), '?')"}, exclude_columns="big")
-    assert rows.column_names == ["a", order.OP, "Start", order.UNSENT + "start"]
-    assert rows[order.UNSENT + "start"].to_pylist() == [False, True]
+    assert rows.column_names == ["a", order.OP, "Start", order.UNCHANGED + "start"]
+    assert rows[order.UNCHANGED + "start"].to_pylist() == [False, True]
     with pytest.raises(BadRow, match="REPLICA IDENTITY FULL"):
         shaped(events, computed={"both": "a || big"})
 

@@ -17,7 +17,7 @@ def numbered(events: pa.Table, layout: FeedLayout) -> pa.Table:
     """Shaped changes as a block."""
     names = {order.OP: order.OP, ARRIVAL: ARRIVAL}
     for name, stored in layout.fields.items():
-        names |= {name: str(stored.id), order.UNSENT + name.casefold(): f"{order.UNSENT}{stored.id}"}
+        names |= {name: str(stored.id), order.UNCHANGED + name.casefold(): f"{order.UNCHANGED}{stored.id}"}
     return pa.table({names[name]: events[name] for name in events.column_names if name in names})
 
 
@@ -38,6 +38,6 @@ def named(block: pa.Table, schema: TableSchema) -> pa.Table:
     for stored in schema.fields:
         number = str(stored.id)
         columns[stored.name] = block[number] if number in has else pa.nulls(len(block), stored.type.arrow)
-        if order.UNSENT + number in has:
-            columns[order.UNSENT + stored.name.casefold()] = block[order.UNSENT + number]
+        if order.UNCHANGED + number in has:
+            columns[order.UNCHANGED + stored.name.casefold()] = block[order.UNCHANGED + number]
     return pa.table(columns)

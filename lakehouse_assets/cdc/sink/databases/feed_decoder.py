@@ -173,7 +173,7 @@ class FeedDecoder:
             layout = self.fit(layout.found(decoded.rows.schema))
         key = layout.shaping.source_key(layout.key)
         decoded, moved = _as_upserts(_with_texts(decoded, layout), None if self.has_old_rows else key)
-        needy = np.logical_or.reduce([np.zeros_like(moved), *decoded.unsent.values()])
+        needy = np.logical_or.reduce([np.zeros_like(moved), *decoded.unchanged.values()])
         feed = self.feed
         if feed.ahead and (moved & needy).any():
             # The stored row of the old key may be from later than this change: gone, or another row.
@@ -184,14 +184,16 @@ class FeedDecoder:
             ARRIVAL: arrivals[decoded.items],
             TIME: times[decoded.items],
             **{
-                order.UNSENT + name.casefold(): flags for name, flags in decoded.unsent.items() if flags.any()
+                order.UNCHANGED + name.casefold(): flags
+                for name, flags in decoded.unchanged.items()
+                if flags.any()
             },
         }
         events = pa.table(
             {**dict(zip(decoded.rows.column_names, decoded.rows.columns, strict=True)), **stamps}
         )
         block = numbered(layout.cast(layout.shape(events)), layout)
-        self._counts.incomplete |= any(name.startswith(order.UNSENT) for name in block.column_names)
+        self._counts.incomplete |= any(name.startswith(order.UNCHANGED) for name in block.column_names)
         self._counts.changes += changes
         return block
 
@@ -206,13 +208,13 @@ class FeedDecoder:
 
 def _with_texts(decoded: Decoded, layout: FeedLayout) -> Decoded:
     """Where the log leaves a value out as unchanged, its text column is unchanged too."""
-    rows, unsent = decoded.rows, dict(decoded.unsent)
-    for name, flags in decoded.unsent.items():
+    rows, unchanged = decoded.rows, dict(decoded.unchanged)
+    for name, flags in decoded.unchanged.items():
         if (text := unfit.text_column(name)) in layout.fields:
-            unsent[text] = flags
+            unchanged[text] = flags
             if text not in rows.column_names:
                 rows = rows.append_column(text, pa.nulls(len(rows), pa.string()))
-    return decoded._replace(rows=rows, unsent=unsent)
+    return decoded._replace(rows=rows, unchanged=unchanged)
 
 
 def _as_upserts(decoded: Decoded, key: Sequence[str] | None) -> tuple[Decoded, Mask]:
@@ -229,5 +231,5 @@ def _as_upserts(decoded: Decoded, key: Sequence[str] | None) -> tuple[Decoded, M
         same &= mask(pc.equal(rows[name].take(old), rows[name].take(old + 1)))
     kinds[old[~same]], kinds[old[~same] + 1], moved[old[~same] + 1] = DELETE, INSERT, True
     keep = kinds != UPDATE_BEFORE
-    unsent = {name: flags[keep] for name, flags in decoded.unsent.items()}
-    return Decoded(rows.filter(keep), kinds[keep], decoded.items[keep], unsent), moved[keep]
+    unchanged = {name: flags[keep] for name, flags in decoded.unchanged.items()}
+    return Decoded(rows.filter(keep), kinds[keep], decoded.items[keep], unchanged), moved[keep]

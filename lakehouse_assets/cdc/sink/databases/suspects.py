@@ -23,11 +23,18 @@ from lakehouse_assets.cdc.sink.databases.change_buffer import ChangeBuffer, Feed
 from lakehouse_assets.cdc.sink.databases.current import conformed, rows_now
 from lakehouse_assets.cdc.sink.databases.layout import FeedLayout
 from lakehouse_assets.cdc.sink.databases.mirror import MustReload
-from lakehouse_assets.cdc.sources.database import Column, Database, Decoded, ForeignKey, Position, trimmed
+from lakehouse_assets.cdc.sources.database import (
+    Database,
+    Decoded,
+    ForeignKey,
+    Position,
+    SourceColumn,
+    trimmed,
+)
 from lakehouse_assets.text.tokens import Mask
 from storage_core.engine import definition
 from storage_core.errors import InvalidInput
-from storage_core.expr.sql_text import identifier
+from storage_core.expr.filters import Where, any_of, one_of
 from storage_core.format.schema import DELETE, INSERT, UPDATE_AFTER
 from storage_core.merge.key_order import find_keys
 
@@ -77,7 +84,7 @@ def _compared(layout: FeedLayout, involved: Iterable[str]) -> list[str]:
     return [layout.fields[name].name for name in dict.fromkeys(names) if name in layout.fields]
 
 
-def _versions(buffer: ChangeBuffer, columns: list[str], where: str | None = None) -> Iterator[pa.Table]:
+def _versions(buffer: ChangeBuffer, columns: list[str], where: Where | None = None) -> Iterator[pa.Table]:
     """The rows that a table holds, and every version that waits for its commit."""
     table = buffer.mirror.table
     assert table is not None
@@ -93,8 +100,8 @@ def find(reader: FeedReader, actions: Sequence[Action], involved: Iterable[str])
     conditions = [_condition(layout, action.old) for action in actions]
     if not all(conditions):
         return None
-    columns, filters, found = _compared(layout, involved), [_filter(it) for it in conditions], []
-    for rows in _versions(buffer, columns, " OR ".join(filters) if all(filters) else None):
+    columns, found = _compared(layout, involved), []
+    for rows in _versions(buffer, columns, any_of(map(_filter, conditions))):
         each = (reduce(pc.and_, (_may_equal(rows[n], v) for n, v in it.items())) for it in conditions)
         found.append(rows.filter(reduce(pc.or_, each)))
     return _joined(buffer, columns, found)
@@ -126,11 +133,11 @@ def _may_equal(values: pa.ChunkedArray, wanted: pa.Array) -> pa.ChunkedArray:
     return pc.or_(pc.is_in(_folded(values), wanted), pc.invert(pc.string_is_ascii(values))).fill_null(False)
 
 
-def _filter(condition: Mapping[str, pa.Array]) -> str:
+def _filter(condition: Mapping[str, pa.Array]) -> Where | None:
     for name, values in condition.items():
         if pa.types.is_integer(values.type) and 0 < len(values) <= _LISTED:
-            return f"{identifier(name)} IN ({', '.join(map(str, values.to_pylist()))})"
-    return ""
+            return one_of(name, values.to_pylist())
+    return None
 
 
 def refresh(
@@ -189,7 +196,7 @@ class Recount:
 
     reader: FeedReader
     values: dict[str, pa.Array]  # by the source's names, in the table's types
-    columns: tuple[Column, ...]
+    columns: tuple[SourceColumn, ...]
     rows: pa.Table
     position: Position
 

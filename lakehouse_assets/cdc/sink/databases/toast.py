@@ -26,10 +26,10 @@ def from_source(
 
     If a row is no longer there they are null, and a later change in the log moves or deletes it.
     """
-    rows, flags = decoded.rows, dict(decoded.unsent)
+    rows, flags = decoded.rows, dict(decoded.unchanged)
     found = fetch(rows.select(key).filter(chosen))
     at = find_keys([rows[name] for name in key], [found[name].cast(rows[name].type) for name in key])
-    for name, flagged in decoded.unsent.items():
+    for name, flagged in decoded.unchanged.items():
         if name not in found.column_names:  # a text column, for which these rows have no use
             found = found.append_column(name, pa.nulls(len(found)))
         values = found[name].cast(rows[name].type).take(pa.array(at, mask=at < 0))
@@ -37,7 +37,7 @@ def from_source(
         picks = np.arange(len(rows)) + len(rows) * (flagged & chosen)
         rows = rows.set_column(rows.column_names.index(name), name, both.take(picks))
         flags[name] = flagged & ~chosen
-    return decoded._replace(rows=rows, unsent=flags)
+    return decoded._replace(rows=rows, unchanged=flags)
 
 
 def filled(

@@ -34,7 +34,7 @@ class Advance:
     known: tuple[epochs.Epoch, ...]  # the history before the batch
     marks: dict[str, Mark]
     overwrite: bool = False
-    floor: Key | None = None  # what precedes this is void
+    cutoff: Key | None = None  # what precedes this is void
     late: tuple[Key, int] | None = None  # the first key and time among events that applied ones may outdate
     doubt: tuple[int, str] | None = None  # an epoch, and the error unless its snapshot has every row
     merged: bool = False  # several tables or servers feed the table
@@ -125,17 +125,17 @@ def advance(
 
     names = [name for name in epochs.servers(history) if name]
     _check_servers(names, origins, merging=merging, truncating=found.overwrite)
-    alone, gap, found.floor = len(names) < 2 and len(origins) < 2, before.gap, before.truncated
+    alone, gap, found.cutoff = len(names) < 2 and len(origins) < 2, before.gap, before.truncated
     found.merged = not alone
     places, rewound = epochs.placed(history, stamps), member.former.rewound
     if member.reloading and rewound and not (member.superseded or source.skips_lost):
         gap = gap or member.former.gap * bool(((stamps.time < rewound[1]) & (stamps.kind == CHANGE)).any())
-    if found.floor:
-        truncates &= ~places.before((*found.floor[:2], found.floor[2] + 1))
+    if found.cutoff:
+        truncates &= ~places.before((*found.cutoff[:2], found.cutoff[2] + 1))
     found.overwrite = bool(truncates.any())
     for it in (it for it in gaps if not (it.snapshot and member.keeps_deleted and not gap)):
         if it.snapshot and member.reloading and alone and (gap or it.reason) and not source.skips_lost:
-            found.floor, found.overwrite, gap = (it.epoch, 0, 0), True, ""
+            found.cutoff, found.overwrite, gap = (it.epoch, 0, 0), True, ""
             member.superseded = True
         elif it.reason and source.skips_lost:
             member.warn(f"Went on although changes may be missing: {place(it.row)}: {it.reason}.")
@@ -148,7 +148,7 @@ def advance(
 
     last = places.extreme(truncates & places.known, last=True) if (truncates & places.known).any() else None
     found.head = msgspec.structs.replace(
-        head, gap=gap, truncated=max(filter(None, (last, found.floor)), default=None)
+        head, gap=gap, truncated=max(filter(None, (last, found.cutoff)), default=None)
     )
     late = epochs.late(before.epochs, places) & (truncates if found.overwrite else not spec.append_only)
     if spec.append_only and not found.overwrite:

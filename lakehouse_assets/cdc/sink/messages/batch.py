@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from lakehouse_assets.cdc.decode.events import Layout
+from lakehouse_assets.cdc.decode.events import MessageLayout
 from lakehouse_assets.cdc.envelopes.pieces import Piece
 from lakehouse_assets.cdc.sink import exclusions, rejects
 from lakehouse_assets.cdc.sink.job import Job
@@ -177,7 +177,7 @@ class Batch:
         met = set(self.ledger.origins)
         for result in self._results:
             for member in self._going():
-                for origin, text in result.shares.get(member.name, Share()).unsent:
+                for origin, text in result.shares.get(member.name, Share()).unlogged:
                     if origin and origin not in met:
                         continue
                     if self.source.skips_lost:
@@ -198,10 +198,10 @@ class Batch:
                 member.stop(error)
         self._read_again(again)
 
-    def _agree(self) -> dict[str, Layout]:
+    def _agree(self) -> dict[str, MessageLayout]:
         """One layout for each table with events. Tasks that chose other types decode again with it."""
         for _ in range(_AGREEMENT_PASSES):
-            layouts: dict[str, Layout] = {}
+            layouts: dict[str, MessageLayout] = {}
             again: dict[int, dict[str, Wanted]] = {}
             for member in self._going():
                 name = member.name
@@ -229,7 +229,7 @@ class Batch:
     def _plan_write(
         self,
         member: MessageTarget,
-        layout: Layout,
+        layout: MessageLayout,
         after: Ledger,
         origins: list[Origin],
         rewind: Rewind | None,
@@ -322,15 +322,15 @@ class Batch:
         return marks
 
 
-def _merged(layouts: list[Layout]) -> Layout:
+def _merged(layouts: list[MessageLayout]) -> MessageLayout:
     columns: dict[str, TypedColumn] = {}
     for layout in layouts:
         for folded, column in layout.columns.items():
             columns[folded] = merged(columns.get(folded, column), column)
-    return Layout(next((layout.key for layout in layouts if layout.key), ()), columns)
+    return MessageLayout(next((layout.key for layout in layouts if layout.key), ()), columns)
 
 
-def _agrees(own: Layout, agreed: Layout) -> bool:
+def _agrees(own: MessageLayout, agreed: MessageLayout) -> bool:
     return own.key == agreed.key and all(
         (column.name, column.type) == (agreed.columns[name].name, agreed.columns[name].type)
         for name, column in own.columns.items()

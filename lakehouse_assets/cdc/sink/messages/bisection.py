@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from lakehouse_assets.cdc.decode.events import Events, Layout
+from lakehouse_assets.cdc.decode.events import Events, MessageLayout
 from lakehouse_assets.text.tokens import BadRow, BadTable, Ints
 
-Decode = Callable[[Ints, Layout], Events]
+Decode = Callable[[Ints, MessageLayout], Events]
 
 
-def sift(rows: Ints, layout: Layout, decode: Decode) -> tuple[Events | None, Ints, dict[int, str]]:
+def sift(rows: Ints, layout: MessageLayout, decode: Decode) -> tuple[Events | None, Ints, dict[int, str]]:
     """The events of the good messages, their changes' indexes, and the reason for each bad message.
 
     `rows` has the message of each change, in order; a message stands or falls with all its changes. A value

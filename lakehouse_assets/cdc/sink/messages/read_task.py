@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
+from operator import attrgetter
 
 import numpy as np
 import pyarrow as pa
 
 from lakehouse_assets.cdc.changes import order
 from lakehouse_assets.cdc.decode import events
-from lakehouse_assets.cdc.decode.events import Layout
+from lakehouse_assets.cdc.decode.events import MessageLayout
 from lakehouse_assets.cdc.decode.messages import Message
 from lakehouse_assets.cdc.decode.renames import Rename, final_name
 from lakehouse_assets.cdc.decode.stamps import COLUMNS, Log
@@ -19,13 +20,13 @@ from lakehouse_assets.cdc.envelopes.bson import Bson
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser
 from lakehouse_assets.cdc.envelopes.pieces import Piece, Reader, Records
 from lakehouse_assets.cdc.envelopes.plugged import Plugged
-from lakehouse_assets.cdc.shaping.rows import Shaping
 from lakehouse_assets.cdc.sink.messages import bisection
 from lakehouse_assets.cdc.sink.rejects import MAX_KEPT_BYTES, Reject
 from lakehouse_assets.cdc.sources.files import lines
 from lakehouse_assets.cdc.sources.ledger import Mark
 from lakehouse_assets.cdc.sources.messages import Input
 from lakehouse_assets.cdc.spec import Origin, Routes
+from lakehouse_assets.cdc.transforms import Shaping
 from lakehouse_assets.scratch import Scratch, Spilled
 from lakehouse_assets.text.tokens import BadRow, BadTable, Ints, rows_of
 from storage_core.errors import InvalidInput, LakehouseError
@@ -47,7 +48,7 @@ _STAMPS = (*COLUMNS, order.OP, order.FILE, order.BYTE, order.ARRIVED)
 class Wanted:
     """A table to decode for."""
 
-    layout: Layout = field(default_factory=Layout)
+    layout: MessageLayout = field(default_factory=MessageLayout)
     absent: frozenset[str] = frozenset()  # inputs of computed columns that may be missing, having been seen
     partition_by: tuple[str, ...] = ()  # of the stored table
 
@@ -66,7 +67,7 @@ class Part:
 
     events: pa.Table | Spilled
     count: int  # of changes
-    layout: Layout
+    layout: MessageLayout
     untyped: frozenset[str]
     stamps: pa.Table  # the events without their rows
     logs: dict[int, Log]
@@ -86,7 +87,7 @@ class Share:
     renames: list[Rename] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     columns: dict[str, bool] = field(default_factory=dict)  # the source's, if any are excluded: in a schema?
-    unsent: list[tuple[Origin | None, str]] = field(default_factory=list)  # see `ReadTask._note_unsent`
+    unlogged: list[tuple[Origin | None, str]] = field(default_factory=list)  # see `ReadTask._note_unlogged`
     error: LakehouseError | None = None
 
 
@@ -163,7 +164,7 @@ class ReadTask:
         result = Decoded([Reader(piece) for piece in self.pieces])
         try:
             for block in self._blocks(result.readers, lenient=self.rejecting, cut=self.cut):
-                self._note_unsent(block, result)
+                self._note_unlogged(block, result)
                 self._set_aside(block, result)
                 self._decode(block, result)
         except LakehouseError as error:
@@ -224,17 +225,17 @@ class ReadTask:
             )
         raise InvalidInput(text)  # outside the handler, so that no traceback leads to the cause
 
-    def _note_unsent(self, block: _Block, result: Decoded) -> None:
+    def _note_unlogged(self, block: _Block, result: Decoded) -> None:
         """Note statements that changed rows, each with its source table unless this task has such rows."""
         parsed = block.parsed
-        for row, reason, origin in parsed.unsent:
+        for row, reason, origin in parsed.unlogged:
             assert origin is not None
             own = parsed.changes.get(origin)
             follows_rows = origin in result.origins or (own and parsed.rows[own[0]] < row)
             for name in filter(self.wanted_for, self.routes.targets(origin)):
                 if follows_rows or name in self.wanted:
                     text = str(self._placed(block, row, reason, rejectable=False))
-                    result.shares.setdefault(name, Share()).unsent.append(
+                    result.shares.setdefault(name, Share()).unlogged.append(
                         (None if follows_rows else origin, text)
                     )
 
@@ -304,13 +305,13 @@ class ReadTask:
     def _decode_table(self, block: _Block, name: str, own: list[int], wanted: Wanted, share: Share) -> None:
         parsed, shaping = block.parsed, Shaping(self.routes.spec(name))
         rows, which = block.of_changes[:, own]
-        messages = [parsed.messages[at] for at in own]
-        key = next((tuple(it.key) for it in messages if it.key), ())
+        messages = events.picked(parsed.messages, own)
+        key = tuple(next(filter(None, map(attrgetter("key"), messages)), ()))
         origins = list(parsed.changes)
         numbers = block.origin_numbers
 
-        def decode(some: Ints, layout: Layout) -> events.Events:
-            chosen = messages if len(some) == len(messages) else [messages[at] for at in some.tolist()]
+        def decode(some: Ints, layout: MessageLayout) -> events.Events:
+            chosen = events.picked(messages, some)
             decoded = events.decode(
                 chosen,
                 layout,
@@ -339,7 +340,7 @@ class ReadTask:
         share.rejects += [self._reject(block, row, shaping.discreet(why), name) for row, why in bad.items()]
         if decoded:
             share.warnings += map(shaping.discreet, decoded.warnings)
-        spans = self._mark(block, np.unique(rows), share)
+        spans = self._mark(block, np.flatnonzero(np.bincount(rows)), share)
         if decoded:
             named = _named(block.parser, (messages[at] for at in kept[::-1]), wanted.layout)
             share.parts.append(self._part(block, rows[kept], decoded, key, named, spans))
@@ -376,13 +377,15 @@ class ReadTask:
         pieces, offsets, _ = block.at(rows)
         numbers, of_rows = np.unique(pieces, return_inverse=True)
         by_piece = of_rows.argsort(kind="stable")
-        messages, places = [block.values[row] for row in rows[by_piece].tolist()], offsets[by_piece].tolist()
+        messages, places = events.picked(block.values, rows), offsets[by_piece]
+        if (np.diff(pieces) < 0).any():  # the partitions of a topic alternate
+            messages = [messages[at] for at in by_piece.tolist()]
         sums = lines.checksums(messages) if self.source.mutable else [0] * len(messages)
         spans = {}
         stretches = pairwise([0, *np.bincount(of_rows).cumsum().tolist()])
         for piece, (low, high) in zip(numbers.tolist(), stretches, strict=True):
-            end = places[high - 1] + (len(messages[high - 1]) if self.source.mutable else 1)
-            spans[self.first + piece] = places[low], end
+            end = int(places[high - 1]) + (len(messages[high - 1]) if self.source.mutable else 1)
+            spans[self.first + piece] = int(places[low]), end
             path = self.pieces[piece].file.path
             share.marks[path] = share.marks.get(path, Mark()) + Mark.of(sums[low:high])
         return spans
@@ -403,7 +406,7 @@ class ReadTask:
         return Reject(name, source, place, _sentence(reason), message)
 
 
-def _named(parser: Parser, messages: Iterable[Message], layout: Layout) -> frozenset[str] | None:
+def _named(parser: Parser, messages: Iterable[Message], layout: MessageLayout) -> frozenset[str] | None:
     """The columns of the first whole row, under the source's names and the table's."""
     if parser.name in _SPARSE or not (
         whole := next((it for it in messages if it.op in ("c", "r", "u")), None)

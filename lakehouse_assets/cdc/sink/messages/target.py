@@ -5,10 +5,9 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from lakehouse_assets.cdc.decode.events import Layout
+from lakehouse_assets.cdc.decode.events import MessageLayout
 from lakehouse_assets.cdc.decode.renames import Rename
 from lakehouse_assets.cdc.results import TableResult
-from lakehouse_assets.cdc.shaping.rows import Shaping
 from lakehouse_assets.cdc.sink import reloads, tables
 from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.sink.messages import renames as stored_renames
@@ -18,6 +17,7 @@ from lakehouse_assets.cdc.sink.messages.read_task import Wanted
 from lakehouse_assets.cdc.sink.target import Target
 from lakehouse_assets.cdc.sources.ledger import Ledger, Mark, overlaid
 from lakehouse_assets.cdc.spec import Origin, Routes, TableSpec, declared_fields, qualified
+from lakehouse_assets.cdc.transforms import Shaping
 from lakehouse_assets.text.columns import TypedColumn
 from storage_core import Progress, Table
 from storage_core.engine import Runner, Staged, WritePlan, definition, plan_write
@@ -81,7 +81,7 @@ class MessageTarget(Target):
         names = {name.casefold() for name in schema.by_name}
         seen = (it.columns for name, it in self.spec.computed.items() if name.casefold() in names)
         defaulted = frozenset(it.name.casefold() for it in schema.fields if it.default is not None)
-        layout = Layout(
+        layout = MessageLayout(
             shaping.source_key(schema.primary_key), columns, stored_renames.stored(schema), defaulted
         )
         return Wanted(layout, frozenset().union(*seen), tuple(schema.partition_by))
@@ -124,7 +124,7 @@ class MessageTarget(Target):
             self.changed(change)
         return changed
 
-    def prepare(self, layout: Layout, known: Layout) -> Table:
+    def prepare(self, layout: MessageLayout, known: MessageLayout) -> Table:
         """Create the table, or change it, for rows of these columns that were decoded as `known` says."""
         spec = self.spec
         if self.table is None and self.job.catalog.has_table(self.full_name):
@@ -245,7 +245,7 @@ class MessageTarget(Target):
         return self.take_result(summary(self.offset.ledger), self.offset.head.time)
 
 
-def declared_layout(spec: TableSpec) -> Layout:
+def declared_layout(spec: TableSpec) -> MessageLayout:
     """What a declaration says of a table's columns."""
     shaping = Shaping(spec)
     columns = {
@@ -253,7 +253,7 @@ def declared_layout(spec: TableSpec) -> Layout:
         for f in declared_fields(spec)
         if not shaping.computes(f.name)
     }
-    return Layout(shaping.source_key(spec.primary_key), columns)
+    return MessageLayout(shaping.source_key(spec.primary_key), columns)
 
 
 def starting_ledgers(

@@ -102,10 +102,10 @@ class WriteTask:
                 events = self._joined([*self._applied(events, self.replay), events])
             stamps = Stamps.of(events)
             places, void = epochs.placed(history, stamps), np.zeros(len(events), bool)
-            if floor := self.advance.floor:
+            if cutoff := self.advance.cutoff:
                 truncates = events[order.OP].to_numpy() == order.TRUNCATE
-                void = places.before(floor) | (truncates & places.before((*floor[:2], floor[2] + 1)))
-                if self.advance.overwrite and floor[1:] == (0, 0):  # a snapshot also voids what has no place
+                void = places.before(cutoff) | (truncates & places.before((*cutoff[:2], cutoff[2] + 1)))
+                if self.advance.overwrite and cutoff[1:] == (0, 0):  # a snapshot also voids what has no place
                     void[: (places.known & ~void).argmax()] = True
             if self.spec.append_only:
                 contents, lanes = events[order.CONTENT].to_numpy(), order.lanes(events, self._paths)

@@ -17,12 +17,12 @@ from pymongo.collection import Collection
 from lakehouse_assets.cdc.results import Finding
 from lakehouse_assets.cdc.sources.database import (
     GUESSED,
-    Column,
     Database,
     Difference,
     Event,
     Position,
     Reading,
+    SourceColumn,
     SourceTable,
     Wanted,
 )
@@ -281,7 +281,7 @@ def _table(collection: Collection[Document], info: Mapping[str, Any]) -> SourceT
     orders = (1, -1) if info["type"] == "collection" else ()
     ends = [it for order in orders if (it := collection.find_one({}, {ID: 1}, sort=[(ID, order)]))]
     kind = "BIGINT" if ends and all(is_whole(it[ID]) for it in ends) else "STRING"
-    key = Column(ID, kind, "" if ends else GUESSED)
+    key = SourceColumn(ID, kind, "" if ends else GUESSED)
     origin = (collection.database.name, "", collection.name)
     return SourceTable(origin, (key,), (ID,), (ID,), detail, documents=True)
 

@@ -9,9 +9,9 @@ from lakehouse_assets.cdc.sources import database
 from storage_core.types.datatypes import STRING
 
 
-def described(column: MySQLColumn) -> database.Column:
+def described(column: MySQLColumn) -> database.SourceColumn:
     """The column as the sync stores it."""
-    return database.Column(column.name, str(column.type), column.spelling)
+    return database.SourceColumn(column.name, str(column.type), column.spelling)
 
 
 def columns_of(table: database.SourceTable) -> list[MySQLColumn]:
@@ -19,10 +19,12 @@ def columns_of(table: database.SourceTable) -> list[MySQLColumn]:
     return [found for column in table.columns if (found := column_of(column.name, column.native))]
 
 
-def as_digits(columns: Sequence[database.Column], names: Collection[str]) -> tuple[database.Column, ...]:
+def as_digits(
+    columns: Sequence[database.SourceColumn], names: Collection[str]
+) -> tuple[database.SourceColumn, ...]:
     """The columns, in which those of these names are text if they are decimals too wide for a table."""
 
-    def is_wide(column: database.Column) -> bool:
+    def is_wide(column: database.SourceColumn) -> bool:
         return (own := column_of(column.name, column.native)) is not None and own.is_wide
 
     return tuple(

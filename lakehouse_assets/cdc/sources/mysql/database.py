@@ -10,17 +10,17 @@ import pyarrow as pa
 
 from lakehouse_assets.cdc.mysql_dialect.tokens import quoted
 from lakehouse_assets.cdc.results import Finding
-from lakehouse_assets.cdc.sink.databases.suspects import trimmed
 from lakehouse_assets.cdc.sources.database import (
     Boundary,
-    Column,
     Database,
     Difference,
     Event,
     Position,
     Reading,
+    SourceColumn,
     SourceTable,
     Wanted,
+    trimmed,
 )
 from lakehouse_assets.cdc.sources.mysql import definitions, positions, preflight, ranges
 from lakehouse_assets.cdc.sources.mysql.changes import Changes
@@ -171,7 +171,7 @@ class MySQL(Database):
         self._changes = Changes(self._control, tables, start)
         return self._changes.events()
 
-    def compare(self, known: SourceTable, columns: tuple[Column, ...]) -> Difference:
+    def compare(self, known: SourceTable, columns: tuple[SourceColumn, ...]) -> Difference:
         """The log announces every drop, so a column that is simply gone was changed with sql_log_bin off."""
         difference = super().compare(known, as_digits(columns, _held_as_digits(known)))
         if difference.dropped:

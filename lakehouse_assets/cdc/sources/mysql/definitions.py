@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from lakehouse_assets.cdc.mysql_dialect.types import column_of
-from lakehouse_assets.cdc.sources import database as protocol
+from lakehouse_assets.cdc.sources.database import SourceColumn, SourceTable
 from lakehouse_assets.cdc.sources.mysql.columns import as_digits, described
 from lakehouse_assets.cdc.sources.mysql.connection import Control
 from lakehouse_assets.cdc.sources.mysql.foreign_keys import with_foreign_keys
@@ -17,7 +17,7 @@ def _scope(database: str) -> tuple[str, object]:
     return ("table_schema = %s", database) if database else ("table_schema NOT IN %s", SYSTEM)
 
 
-def tables(control: Control, database: str) -> list[protocol.SourceTable]:
+def tables(control: Control, database: str) -> list[SourceTable]:
     """The tables of a database, or of all. A column of unknown type is named in the table's `detail`."""
     scope, argument = _scope(database)
     # Names are joined here, since the server would compare those of some views without regard to case.
@@ -26,7 +26,7 @@ def tables(control: Control, database: str) -> list[protocol.SourceTable]:
         f"WHERE {scope} AND table_type = 'BASE TABLE'",
         argument,
     )
-    columns: dict[Origin, list[protocol.Column]] = defaultdict(list)
+    columns: dict[Origin, list[SourceColumn]] = defaultdict(list)
     detail: dict[Origin, dict[str, str]] = defaultdict(dict)
     for schema, table, _, name, kind in sorted(
         control.query(
@@ -41,7 +41,7 @@ def tables(control: Control, database: str) -> list[protocol.SourceTable]:
             detail[schema, "", table]["unknown"] = f"{name} {kind}"
     keys = {origin: tuple(name for name, _ in it) for origin, it in key_parts(control, database).items()}
     found = [
-        protocol.SourceTable(
+        SourceTable(
             origin,
             as_digits(columns[origin], keys.get(origin, ())),  # a key cannot be null where it does not fit
             keys.get(origin, ()),

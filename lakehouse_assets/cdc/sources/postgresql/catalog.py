@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from lakehouse_assets.cdc.changes import unfit
-from lakehouse_assets.cdc.sources.database import Column, SourceTable
+from lakehouse_assets.cdc.sources.database import SourceColumn, SourceTable
 from lakehouse_assets.cdc.sources.postgresql.connection import Queries
 
 _PLAIN = {
@@ -59,7 +59,7 @@ def _decoded(text: str) -> Detail:
     return msgspec.json.decode(text, type=Detail)
 
 
-def declared(column: Column) -> tuple[str, int, int]:
+def declared(column: SourceColumn) -> tuple[str, int, int]:
     """A column's name, and its type's oid and modifier."""
     oid, modifier, *_ = column.native.split(":")
     return column.name, int(oid), int(modifier)
@@ -184,10 +184,10 @@ class Catalog:
 
     def column_of(
         self, name: str, oid: int, modifier: int, number: int = 0, *, in_key: bool = False
-    ) -> Column:
+    ) -> SourceColumn:
         """A column with our type. One without an exact twin is STRING, with PostgreSQL's own text."""
         kind, mark = self._type_of(oid, modifier, in_key=in_key)
-        return Column(name, kind, f"{oid}:{modifier}{mark}", number)
+        return SourceColumn(name, kind, f"{oid}:{modifier}{mark}", number)
 
     def _type_of(self, oid: int, modifier: int, *, in_key: bool) -> tuple[str, str]:
         if oid in _PLAIN:

@@ -113,11 +113,11 @@ def _readable(wanted: Wanted, facts: Any) -> Iterator[Finding]:
     if facts.hidden:
         yield Finding(f"Row security hides rows of {shown} from the load.", f"ALTER ROLE {user} BYPASSRLS;")
     names = {column.name for column in table.columns}
-    if unsent := [column for column in facts.columns if column not in names]:
+    if unlogged := [column for column in facts.columns if column not in names]:
         yield Finding(
-            f"The log leaves out these columns of {shown}, and so does the table: {', '.join(unsent)}.",
+            f"The log leaves out these columns of {shown}, and so does the table: {', '.join(unlogged)}.",
             "Add them to the publication's column list. For a generated column, declare a computed one.",
-            fatal=any(column in table.key for column in unsent),
+            fatal=any(column in table.key for column in unlogged),
         )
 
 

@@ -9,12 +9,12 @@ import pyarrow as pa
 
 from lakehouse_assets.cdc.results import Finding
 from lakehouse_assets.cdc.sources.database import (
-    Column,
     Database,
     Difference,
     Event,
     Position,
     Reading,
+    SourceColumn,
     SourceTable,
     Wanted,
 )
@@ -108,7 +108,7 @@ class PostgreSQL(Database):
             has_parents = any(detail_of(table).children for table in tables)
             yield from inheritance.with_parents(events, tables) if has_parents else events
 
-    def compare(self, known: SourceTable, columns: tuple[Column, ...]) -> Difference:
+    def compare(self, known: SourceTable, columns: tuple[SourceColumn, ...]) -> Difference:
         return evolution.from_log(
             known, columns, lambda: next(iter(self._catalog.tables(detail_of(known).oid)), None)
         )

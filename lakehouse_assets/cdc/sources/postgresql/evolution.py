@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from lakehouse_assets.cdc.sources.database import Column, Difference, SourceTable
+from lakehouse_assets.cdc.sources.database import Difference, SourceColumn, SourceTable
 from lakehouse_assets.cdc.sources.postgresql.catalog import Detail, declared, detail_of, noted_partitions
 from lakehouse_assets.cdc.sources.postgresql.storage import Storage
 from storage_core.types.datatypes import FLOATS, INTEGERS, widens
@@ -28,7 +28,7 @@ def carried_over(known: SourceTable, now: SourceTable) -> SourceTable:
     """A definition in which the columns that `known` holds as PostgreSQL's own text stay so."""
     as_text = {key: it for it in known.columns for key in ((it.id, it.native), (it.name, it.native))}
 
-    def kept(column: Column) -> Column:
+    def kept(column: SourceColumn) -> SourceColumn:
         unmarked = column.native.rpartition(":")[0]
         old = as_text.get((column.id, unmarked)) or as_text.get((column.name, unmarked))
         return msgspec.structs.replace(column, type=old.type, native=old.native) if old else column
@@ -37,7 +37,7 @@ def carried_over(known: SourceTable, now: SourceTable) -> SourceTable:
 
 
 def from_log(
-    known: SourceTable, seen: Sequence[Column], current: Callable[[], SourceTable | None]
+    known: SourceTable, seen: Sequence[SourceColumn], current: Callable[[], SourceTable | None]
 ) -> Difference:
     """Explain the columns of a message. `current` gives the table as it is now, which may be later."""
     now = None
@@ -52,7 +52,7 @@ def from_log(
             known, stale="the log does not tell which of its columns were dropped, added or renamed"
         )
     columns = tuple(
-        Column(it.name, it.type, it.native, number) for it, number in zip(seen, numbers, strict=True)
+        SourceColumn(it.name, it.type, it.native, number) for it, number in zip(seen, numbers, strict=True)
     )
     names = {column.id: column.name for column in columns}
     after = {column.name: names.get(column.id) for column in known.columns}
@@ -135,7 +135,7 @@ def _redefined(known: SourceTable, now: SourceTable) -> str | None:
     return None
 
 
-def _numbers(known: SourceTable, seen: Sequence[Column], now: SourceTable) -> list[int] | None:
+def _numbers(known: SourceTable, seen: Sequence[SourceColumn], now: SourceTable) -> list[int] | None:
     """Each seen column's number. Columns are sent in that order, and new ones get higher numbers."""
     old, live = [it.id for it in known.columns], [it.id for it in now.columns]
     added = [number for number in live if number not in old]
@@ -176,7 +176,7 @@ def _difference(known: SourceTable, table: SourceTable, now: SourceTable) -> Dif
     return Difference(table, tuple(column.name for column in before.values()), renamed)
 
 
-def _keeps_values(old: Column, new: Column) -> bool:
+def _keeps_values(old: SourceColumn, new: SourceColumn) -> bool:
     if old.native == new.native:
         return True
     (_, old_oid, old_modifier), (_, oid, modifier) = declared(old), declared(new)

@@ -10,12 +10,12 @@ import pyarrow as pa
 from lakehouse_assets.cdc.sources.database import (
     Boundary,
     Broken,
-    Column,
     Decoded,
     Decoder,
     Event,
     Reading,
     Rows,
+    SourceColumn,
     SourceTable,
     Stale,
     Truncated,
@@ -52,7 +52,7 @@ class FamilyDecoder:
     members: Mapping[bytes, Decoder]
 
     @property
-    def columns(self) -> tuple[Column, ...] | None:
+    def columns(self) -> tuple[SourceColumn, ...] | None:
         """None: the log does not describe the parent, which is loaded again when its columns change."""
         return None
 
@@ -66,13 +66,15 @@ class FamilyDecoder:
             parts.append(self.members[int(oid).to_bytes(4)]([items[at] for at in own.tolist()], inherited))
             owners.append(own[parts[-1].items])
         order = np.concatenate(owners).argsort(kind="stable")
-        unsent = {
-            name: np.concatenate([it.unsent.get(name, np.zeros(len(it.kinds), bool)) for it in parts])[order]
-            for name in {name for it in parts for name in it.unsent}
+        unchanged = {
+            name: np.concatenate([it.unchanged.get(name, np.zeros(len(it.kinds), bool)) for it in parts])[
+                order
+            ]
+            for name in {name for it in parts for name in it.unchanged}
         }
         rows = pa.concat_tables([it.rows for it in parts], promote_options="default").take(order)
         return Decoded(
-            rows, np.concatenate([it.kinds for it in parts])[order], np.concatenate(owners)[order], unsent
+            rows, np.concatenate([it.kinds for it in parts])[order], np.concatenate(owners)[order], unchanged
         )
 
     def split(self, item: bytes, /) -> Sequence[bytes]:
@@ -99,7 +101,7 @@ class _Parent:
             self.decoder = FamilyDecoder({**self.decoder.members, oid: event.decoder})
         return replace(event, origin=origin, decoder=self.decoder)
 
-    def _fits(self, columns: Sequence[Column]) -> bool:
+    def _fits(self, columns: Sequence[SourceColumn]) -> bool:
         sent, identity = {declared(it): it.identifies for it in columns}, self.table.identity
         return all(
             declared(it) in sent

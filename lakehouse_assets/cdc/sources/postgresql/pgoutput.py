@@ -14,11 +14,11 @@ from lakehouse_assets.cdc.sources.database import (
     Altered,
     Boundary,
     Broken,
-    Column,
     Decoded,
     Event,
     Reading,
     Rows,
+    SourceColumn,
     Truncated,
 )
 from lakehouse_assets.cdc.sources.postgresql.catalog import partition_note
@@ -29,7 +29,7 @@ from storage_core.errors import Corrupt, InvalidInput
 from storage_core.format.schema import DELETE, INSERT, UPDATE_AFTER, UPDATE_BEFORE
 
 Ints = NDArray[np.int64]
-ColumnOf = Callable[[str, int, int], Column]  # from a name, and a type's oid and modifier
+ColumnOf = Callable[[str, int, int], SourceColumn]  # from a name, and a type's oid and modifier
 
 _EPOCH_MS = 946_684_800_000  # PostgreSQL counts from the year 2000
 _ROWS_BYTES = 1 << 20
@@ -136,7 +136,7 @@ class _Relations:
             yield Altered(self._origins[table], at, detail=partition_note(oid, int.from_bytes(begin[17:21])))
 
 
-def _columns(message: bytes, column_of: ColumnOf) -> Iterator[Column]:
+def _columns(message: bytes, column_of: ColumnOf) -> Iterator[SourceColumn]:
     at = message.index(0, message.index(0, 5) + 1) + 2  # past the two names and the replica identity
     (count,), at = struct.unpack_from(">H", message, at), at + 2
     for _ in range(count):
@@ -168,7 +168,7 @@ class _Tuples(NamedTuple):
 class RowDecoder:
     """Decodes the inserts, updates and deletes of one table, a column of all of them at a time."""
 
-    columns: tuple[Column, ...]
+    columns: tuple[SourceColumn, ...]
 
     def __call__(self, items: Sequence[bytes], reading: Reading, /) -> Decoded:
         ends = np.fromiter(map(len, items), np.int64, len(items)).cumsum()
@@ -208,7 +208,7 @@ class RowDecoder:
     def _decoded(
         self, data: pa.Buffer, cells: Sequence[Any], kinds: NDArray[np.int8], owners: Ints, reading: Reading
     ) -> Decoded:
-        texts, unsent = [], {}
+        texts, left_out = [], {}
         old = np.flatnonzero(kinds == UPDATE_BEFORE)
         held = {column.name: column for column in reading.source.columns} if reading.source else {}
         for column, tags, starts, ends in zip(self.columns, *cells, strict=True):
@@ -219,13 +219,13 @@ class RowDecoder:
                 known = old[unchanged[old + 1] & ~absent[old]] + 1  # the old row has the value
                 picks[known] -= 2
                 unchanged[known] = absent[known] = False
-                unsent[column.name] = unchanged
+                left_out[column.name] = unchanged
             # The cells and the gaps between them are one array over the messages' own bytes.
             offsets = pa.py_buffer(np.stack([starts, ends], axis=1).astype(np.int32))
             both = pa.Array.from_buffers(pa.binary(), 2 * len(tags) - 1, [None, offsets, data])
             own = both.take(pa.array(picks, mask=absent if absent.any() else None))
             texts.append((held.get(column.name, column), own))
-        return Decoded(table_of(texts, reading), kinds, owners, unsent)
+        return Decoded(table_of(texts, reading), kinds, owners, left_out)
 
     def _tuples(self, data: bytes, at: Ints, limits: Ints) -> _Tuples:
         octets = np.frombuffer(data, np.uint8)

@@ -7,7 +7,7 @@ from contextlib import closing
 import pyarrow as pa
 import pyarrow.csv
 
-from lakehouse_assets.cdc.sources.database import Column, Reading, SourceTable
+from lakehouse_assets.cdc.sources.database import Reading, SourceColumn, SourceTable
 from lakehouse_assets.cdc.sources.postgresql.catalog import detail_of
 from lakehouse_assets.cdc.sources.postgresql.connection import (
     Connection,
@@ -132,7 +132,7 @@ def _copy(
         yield _parsed(block, columns, reading)
 
 
-def _parsed(lines: bytearray, columns: Sequence[Column], reading: Reading) -> pa.Table:
+def _parsed(lines: bytearray, columns: Sequence[SourceColumn], reading: Reading) -> pa.Table:
     names = [str(at) for at in range(len(columns))]
     texts = pyarrow.csv.read_csv(
         pa.BufferReader(pa.py_buffer(lines)),
@@ -148,7 +148,7 @@ def _parsed(lines: bytearray, columns: Sequence[Column], reading: Reading) -> pa
     return table_of(zip(columns, (it.combine_chunks() for it in texts.columns), strict=True), reading)
 
 
-def _read(table: SourceTable, reading: Reading) -> list[Column]:
+def _read(table: SourceTable, reading: Reading) -> list[SourceColumn]:
     return [column for column in table.columns if reading.reads(column.name)]
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_assets.cdc.changes import unfit
-from lakehouse_assets.cdc.sources.database import Column, Reading
+from lakehouse_assets.cdc.sources.database import Reading, SourceColumn
 from lakehouse_assets.cdc.sources.postgresql.catalog import NUMBER, UNPADDED
 from storage_core.errors import InvalidInput
 from storage_core.types.datatypes import FLOATS, TEXTS, Type
@@ -23,7 +23,7 @@ _BACKSLASH, _QUOTE, _SEPARATOR = "\0b", "\0q", "\0s"
 _type_of = lru_cache(maxsize=1024)(parse_type)
 
 
-def table_of(columns: Iterable[tuple[Column, pa.Array]], reading: Reading) -> pa.Table:
+def table_of(columns: Iterable[tuple[SourceColumn, pa.Array]], reading: Reading) -> pa.Table:
     """Typed rows from each column's text. A column that the table holds as STRING keeps that text.
 
     A value that its column cannot hold is null, and its text is in a further column.
@@ -43,7 +43,7 @@ def table_of(columns: Iterable[tuple[Column, pa.Array]], reading: Reading) -> pa
     return pa.table(typed)
 
 
-def _held_as(column: Column, held: Type | None) -> Type:
+def _held_as(column: SourceColumn, held: Type | None) -> Type:
     """The type to parse into. Where ours cannot hold every numeric, the table's digits decide."""
     own = _type_of(column.type)
     if held is None:

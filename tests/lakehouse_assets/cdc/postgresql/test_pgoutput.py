@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from lakehouse_assets.cdc.sources.database import Column, Reading, Rows
+from lakehouse_assets.cdc.sources.database import Reading, Rows, SourceColumn
 from lakehouse_assets.cdc.sources.postgresql import pgoutput
 from lakehouse_assets.cdc.sources.postgresql.positions import Place
 from storage_core import LakehouseError
@@ -25,7 +25,7 @@ TYPES = {
 
 def decode(messages, oid):
     def column_of(name, kind, _):
-        return Column(name, TYPES.get(kind, "STRING"))
+        return SourceColumn(name, TYPES.get(kind, "STRING"))
 
     events = pgoutput.events(messages, {oid: ("d", "s", "t")}, column_of, Place(0))
     decoded = [event.decoder(event.items, Reading()) for event in events if isinstance(event, Rows)]
@@ -65,7 +65,7 @@ def test_fuzzing_a_real_servers_messages(pg, seed):
     oid = pg("SELECT 't'::regclass::oid")[0][0]
     (whole,) = decode(messages, oid)
     assert whole.rows["id"].to_pylist() == [1, 1, 2, 2, 2]
-    assert whole.unsent["big"].tolist() == [False, False, True, False, False]
+    assert whole.unchanged["big"].tolist() == [False, False, True, False, False]
 
     rng, outcomes = random.Random(seed), Counter()
     for _ in range(1500):

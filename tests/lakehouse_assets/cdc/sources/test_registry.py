@@ -10,10 +10,10 @@ from lakehouse_assets import cdc
 from lakehouse_assets.cdc.sources.database import (
     Altered,
     Boundary,
-    Column,
     Database,
     Decoded,
     Rows,
+    SourceColumn,
     SourceTable,
 )
 from lakehouse_assets.clients import address
@@ -46,7 +46,9 @@ class InMemory(Database):
         return "memory"
 
     def tables(self):
-        return [SourceTable(ORIGIN, (Column("id", "BIGINT"), Column(self.column, "STRING")), ("id",))]
+        return [
+            SourceTable(ORIGIN, (SourceColumn("id", "BIGINT"), SourceColumn(self.column, "STRING")), ("id",))
+        ]
 
     def check_server(self):
         return []

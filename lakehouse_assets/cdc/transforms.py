@@ -68,7 +68,7 @@ class Shaping:
         *,
         absent: Collection[str] = (),
     ) -> pa.Table:
-        """The same events, with the table's columns. Call it before unsent values are filled in.
+        """The same events, with the table's columns. Call it before unchanged values are filled in.
 
         The columns of `order` are used where present: without an op, rows are inserts; without a time,
         `source_time()` is null. `which` is each row's index into `origins`, if there are several. `absent`
@@ -94,15 +94,15 @@ class Shaping:
                 if name.casefold() in kept:
                     raise InvalidInput("the source has a column of that name. Exclude it, or rename this.")
                 inputs = _Inputs(events, ops, origins, which, absent)
-                values, unsent = self._computed(name, expression, inputs)
+                values, unchanged = self._computed(name, expression, inputs)
             if not pa.types.is_null(values.type):
                 shaped = shaped.append_column(name, values)
-            if unsent.any():
-                shaped = shaped.append_column(order.UNSENT + name.casefold(), pa.array(unsent))
+            if unchanged.any():
+                shaped = shaped.append_column(order.UNCHANGED + name.casefold(), pa.array(unchanged))
         return shaped
 
     def _drops(self, name: str) -> bool:
-        name = name.removeprefix(order.UNSENT)
+        name = name.removeprefix(order.UNCHANGED)
         return name != ROW_KIND and not name.startswith(order.PREFIX) and excludes(self.spec, name)
 
     def _computed(self, name: str, expression: Expression, inputs: "_Inputs") -> tuple[pa.Array, Mask]:
@@ -112,15 +112,15 @@ class Shaping:
         idle = inputs.ops == order.TRUNCATE
         if self.spec.primary_key and folded not in map(str.casefold, self.spec.primary_key):
             idle |= (inputs.ops == DELETE) | (inputs.ops == UPDATE_BEFORE)
-        flags = np.array([inputs.unsent(it) for it in expression.columns], bool)
-        unsent = flags.any(axis=0) & ~idle if len(flags) else np.zeros(count, bool)
-        if unsent.any() and (partly := unsent & (~flags.all(axis=0) | expression.timed)).any():
+        flags = np.array([inputs.unchanged(it) for it in expression.columns], bool)
+        unchanged = flags.any(axis=0) & ~idle if len(flags) else np.zeros(count, bool)
+        if unchanged.any() and (partly := unchanged & (~flags.all(axis=0) | expression.timed)).any():
             raise BadRow(
                 int(partly.argmax()),
                 f"computed column {name!r} needs a large value that the source left out as unchanged. "
                 "Compute it from that column alone, or give the source table REPLICA IDENTITY FULL",
             )
-        columns = {it: inputs.column(it, idle | unsent) for it in expression.columns}
+        columns = {it: inputs.column(it, idle | unchanged) for it in expression.columns}
         metadata = {it: inputs.metadata(it) for it in expression.metadata}
         declared = declared_type(self.spec, name)
 
@@ -131,7 +131,7 @@ class Shaping:
 
         start, stop = 0, count
         try:
-            return evaluate(start, stop), unsent
+            return evaluate(start, stop), unchanged
         except pa.ArrowInvalid as error:
             reason = str(error)
         while stop - start > 1:
@@ -166,8 +166,8 @@ class _Inputs:
             raise InvalidInput(f"the source has no column {name!r}. {suggest(name, own.values())}")
         return pa.nulls(len(blank))
 
-    def unsent(self, name: str) -> Mask:
-        flag = order.UNSENT + name.casefold()
+    def unchanged(self, name: str) -> Mask:
+        flag = order.UNCHANGED + name.casefold()
         return mask(self.events[flag]) if flag in self.events.column_names else np.zeros(len(self.ops), bool)
 
     def metadata(self, name: str) -> pa.Array:
