@@ -32,7 +32,19 @@ def write_stream(df: DataFrame, table: Table, *, overwrite: bool = False) -> Dat
         else:
             write(batch, table, overwrite=overwrite, commit_id=commit_id)
 
-    return df.writeStream.foreachBatch(commit_batch)
+    return (df.writeStream if overwrite else _AddingWriter(df)).foreachBatch(commit_batch)
+
+
+class _AddingWriter(DataStreamWriter):
+    """Refuses the mode whose batches repeat the whole result, which a batch's function cannot see."""
+
+    def outputMode(self, outputMode: str) -> DataStreamWriter:  # noqa: N802, N803 - Spark's names
+        if str(outputMode).lower() == "complete":
+            raise InvalidInput(
+                'In the output mode "complete" each batch is the whole result, so adding it would repeat or '
+                'keep old rows. Pass overwrite=True to `write_stream`, or use the mode "update".'
+            )
+        return super().outputMode(outputMode)
 
 
 def register_format(spark: SparkSession, name: str, catalog: Catalog) -> None:

@@ -3,6 +3,7 @@
 import pandas as pd
 import pyarrow as pa
 import pytest
+from pyspark.sql import DataFrame
 
 import lakehouse_assets as lh
 from tests.support.changes import insert
@@ -141,4 +142,15 @@ def test_what_a_sync_says_of_a_row_quotes_only_names(project, tmp_path, name, te
     project.define(shop(tmp_path / "in", **declared)).run("shop_ingest", fails=None)
 
     assert "set `preview_rows`" in logged(project)
+    assert SECRET not in logged(project)
+
+
+def test_an_error_of_spark_does_not_quote_the_value(project, spark):
+    project.create("ods.t", "v STRING", {"v": [SECRET]})
+
+    @lh.table(key="dwd.t", ins={"rows": "ods.t"})
+    def t(rows: DataFrame) -> DataFrame:
+        return rows.selectExpr("cast(v AS INT) AS v")
+
+    assert "CAST_INVALID_INPUT" in project.define(t).failure("dwd.t")
     assert SECRET not in logged(project)

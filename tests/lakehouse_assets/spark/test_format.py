@@ -177,3 +177,14 @@ def test_write_stream_keeps_a_running_total_through_a_replay(spark, catalog, tmp
     assert len(totals.snapshots()) == 2
     with pytest.raises(InvalidInput, match="takes a streaming DataFrame"):
         write_stream(spark.range(1), totals)
+
+
+def test_write_stream_refuses_to_add_complete_results(spark, catalog):
+    table = catalog.create_table("d.totals", "count BIGINT")
+    totals = spark.readStream.format("rate").load().groupBy().count()
+
+    with pytest.raises(InvalidInput, match="Pass overwrite=True"):
+        write_stream(totals, table).queryName("totals").outputMode("complete")
+    with pytest.raises(InvalidInput, match="Pass overwrite=True"):
+        write_stream(totals, table).start(outputMode="Complete")
+    write_stream(totals, table, overwrite=True).outputMode("complete")
