@@ -34,6 +34,7 @@ Name = tuple[str, ...]  # a dotted name's parts
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _OURS = ("lakehouse_assets", "storage_core")
+_PLAIN = (str, bytes, int, float, bool, Decimal, time, timedelta, type(None))  # not subclasses, as dg.EnvVar
 _DEEPEST = 8  # levels of an argument, which may hold itself
 
 
@@ -136,14 +137,14 @@ class _Helpers:
         """Plain data as text. Other objects and a clock's readings vary by process, so are left out."""
         if is_dataclass(value) and not isinstance(value, type):
             value = {field.name: getattr(value, field.name, None) for field in fields(value)}
-        if isinstance(value, Mapping | BaseModel):
+        if isinstance(value, dict | BaseModel):
             value = list(dict(value).items())
         if isinstance(value, list | tuple | set | frozenset) and depth < _DEEPEST:
             parts = [self._value(part, depth + 1) for part in value]
             return str(parts if isinstance(value, list | tuple) else sorted(parts))
         if isinstance(value, date | time) and getattr(value, "microsecond", None):
             return ""
-        if isinstance(value, str | bytes | int | float | Decimal | date | time | timedelta | Enum | None):
+        if type(value) in _PLAIN or isinstance(value, date | Enum):
             return f"{type(value).__name__} {value!s}"
         self._function(value)
         return ""

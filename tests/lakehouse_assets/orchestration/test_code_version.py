@@ -9,6 +9,7 @@ import uuid
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 
+import dagster as dg
 import pytest
 
 import lakehouse_assets as lh
@@ -169,5 +170,8 @@ def test_a_factorys_arguments_count(factory):
 def test_what_differs_between_processes_or_is_not_used_does_not_count():
     assert version(by_argument(2)) == version(by_argument(2, owner="b@example.org"))
     assert version(by_argument(object())) == version(by_argument(object()))
+    assert version(by_argument([os.environ, dg.EnvVar("A")])) == version(
+        by_argument([object(), dg.EnvVar.int("B")])
+    )
     first, second = (datetime(2025, 1, 1, microsecond=n, tzinfo=UTC) for n in (1, 2))
     assert version(by_argument(first)) == version(by_argument(second))
