@@ -6,7 +6,7 @@ from functools import partial
 
 from storage_core.compact.task import Rewritten, beside_blobs, vectors_after
 from storage_core.datafiles.data_files import DataFiles
-from storage_core.datafiles.variant_files import is_shredded_as, wishes
+from storage_core.datafiles.variant_files import is_shredded_as, shredding_specs
 from storage_core.errors import about
 from storage_core.format.entries import DataFile, numbered
 from storage_core.format.schema import KIND, SEQUENCE
@@ -43,7 +43,7 @@ class Reshred:
 
 def plan_reshredding(view: View, buckets: Iterable[Bucket]) -> list[Reshred]:
     """The tasks, found from the files' footers. A table that wants no shredding costs no request."""
-    if not (wanted := wishes(view.layout, view.schema)):
+    if not (wanted := shredding_specs(view.layout, view.schema)):
         return []
 
     def is_stale(bucket: Bucket, file: DataFile) -> bool:

@@ -28,7 +28,7 @@ _TRIED = "lakehouse.shredding.v1"
 
 
 @dataclass(frozen=True)
-class Wish:
+class ShreddingSpec:
     """How one column is to be shredded: in a given shape or else a sampled one, and at these paths too."""
 
     shape: Type
@@ -41,7 +41,7 @@ class Wish:
         return with_paths(shape, sorted(self.paths, key=str), sample) if self.paths else shape
 
 
-def wishes(layout: Layout, schema: TableSchema) -> dict[int, Wish]:
+def shredding_specs(layout: Layout, schema: TableSchema) -> dict[int, ShreddingSpec]:
     """By id, the columns that are to be shredded."""
     options, columns = schema.options, [field for field in schema.fields if field.type.kind == "VARIANT"]
     if not columns:
@@ -49,17 +49,19 @@ def wishes(layout: Layout, schema: TableSchema) -> dict[int, Wish]:
     shapes, paths = shapes_of(schema), often_read(layout, schema)
     sampling = Sampling(options.shredding_width, options.shredding_depth, options.shredding_share)
     found = {
-        field.id: Wish(
+        field.id: ShreddingSpec(
             shapes.get(field.name, VARIANT),
             sampling if options.infer_shredding and field.name not in shapes else None,
             paths.get(field.id, frozenset()),
         )
         for field in columns
     }
-    return {column: spec for column, spec in found.items() if spec != Wish(VARIANT, None, frozenset())}
+    return {
+        column: spec for column, spec in found.items() if spec != ShreddingSpec(VARIANT, None, frozenset())
+    }
 
 
-def is_shredded_as(leaves: Leaves, written: TableSchema, wanted: Mapping[int, Wish]) -> bool:
+def is_shredded_as(leaves: Leaves, written: TableSchema, wanted: Mapping[int, ShreddingSpec]) -> bool:
     """Whether rewriting a file of this schema would shred nothing more."""
     tried = (leaves.metadata.metadata or {}).get(_TRIED.encode(), b"").decode(errors="replace").split()
     for field in written.fields:
@@ -104,7 +106,7 @@ class VariantWriter:
         fields: Sequence[Field],
         options: Options,
         sorted_by: Sequence[str],
-        wanted: Mapping[int, Wish],
+        wanted: Mapping[int, ShreddingSpec],
     ) -> None:
         self._sink, self._fields, self._options, self._sorted_by = sink, fields, options, sorted_by
         self._wanted = wanted

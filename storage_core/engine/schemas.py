@@ -4,7 +4,14 @@ from storage_core.catalog.folder import new_schema
 from storage_core.datafiles.data_files import file_fields, key_ids
 from storage_core.format.features import check_writable
 from storage_core.format.literals import default_of, parse_value
-from storage_core.format.materialized import PROGRESS, QUERY_OPTION, check_rows_stay, check_write
+from storage_core.format.materialized import (
+    INDEX_OPTION,
+    INDEX_PROGRESS,
+    PROGRESS,
+    QUERY_OPTION,
+    check_rows_stay,
+    check_write,
+)
 from storage_core.format.schema import TableSchema
 from storage_core.format.validation import check_known, option_texts
 from storage_core.history.alter import Alteration, alter
@@ -13,6 +20,8 @@ from storage_core.table.hooks import changing
 from storage_core.table.table import Table
 
 __all__ = [
+    "INDEX_OPTION",
+    "INDEX_PROGRESS",
     "PROGRESS",
     "QUERY_OPTION",
     "Alteration",

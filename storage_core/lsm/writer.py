@@ -14,7 +14,7 @@ from storage_core.blob.sources import Streams
 from storage_core.blob.writer import BlobOutput
 from storage_core.datafiles.codec import FileWriter, codec
 from storage_core.datafiles.data_files import DataFiles, file_fields
-from storage_core.datafiles.variant_files import VariantWriter, wishes
+from storage_core.datafiles.variant_files import VariantWriter, shredding_specs
 from storage_core.errors import LakehouseError, Unavailable
 from storage_core.format.binary_row import EMPTY_ROW, encode_row
 from storage_core.format.entries import FROM_COMPACTION, FROM_WRITE, DataFile, Place
@@ -159,7 +159,7 @@ class _OpenFile:
             self._sink = stack.enter_context(files.layout.store.writer(self._path))
             arguments = (self._sink, self._fields, schema.options, ascending)
             self._writer: FileWriter = (
-                VariantWriter(*arguments, wishes(files.layout, schema))
+                VariantWriter(*arguments, shredding_specs(files.layout, schema))
                 if any(field.type.holds("VARIANT") for field in schema.fields)
                 else codec(schema.options.file_format).open_writer(*arguments)
             )

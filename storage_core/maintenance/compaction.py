@@ -6,7 +6,7 @@ from functools import partial
 
 from storage_core.compact import compaction
 from storage_core.compact.reshred import plan_reshredding
-from storage_core.datafiles.variant_files import wishes
+from storage_core.datafiles.variant_files import shredding_specs
 from storage_core.expr.filters import Where
 from storage_core.history.commit import Commit, summed
 from storage_core.history.history import History
@@ -59,7 +59,7 @@ def compact(history: History, where: Where | None, runner: Runner, *, full: bool
     repair(history, runner, full=full)
     done = compaction.compact(history, choose, full=full, runner=runner)
     schema = history.schemas.last_seen
-    if full and schema and wishes(history.layout, schema):
+    if full and schema and shredding_specs(history.layout, schema):
         return summed(done, reshred(history, where, runner, dry_run=False))
     return done
 
@@ -81,9 +81,9 @@ def reshred(history: History, where: Where | None, runner: Runner, *, dry_run: b
 
 def shredding_checksum(view: View) -> int:
     """A 31-bit number that changes with how the table's variants are to be shredded. 0 if not at all."""
-    wanted = wishes(view.layout, view.schema)
+    wanted = shredding_specs(view.layout, view.schema)
     spelled = [
-        (column, wish.shape, wish.sampling, sorted(map(str, wish.paths))) for column, wish in wanted.items()
+        (column, spec.shape, spec.sampling, sorted(map(str, spec.paths))) for column, spec in wanted.items()
     ]
     return zlib.crc32(repr(spelled).encode()) >> 1 | 1 if wanted else 0
 

@@ -1,7 +1,7 @@
 """Committing a log's batches exactly once.
 
 Each commit moves a `Progress` that names its last batch. That is a compare-and-set, so a replay, a retry
-after a lost reply and a fenced owner's late flush all find out what has landed.
+after a lost reply and a fenced owner's late flush all find out what is committed.
 """
 
 import json
