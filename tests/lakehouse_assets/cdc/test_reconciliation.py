@@ -102,7 +102,7 @@ def test_writes_that_mysql_did_not_log(mysql, catalog):
     ]
 
 
-def test_documents(mongodb, catalog):
+def test_documents_are_compared_and_repaired(mongodb, catalog):
     database, url = mongodb.new_database()
     database.t.insert_many([{"a": 1, "nested": {"b": [1.5]}}, {"c": "x"}, {"_id": "text"}])
     assert cdc.reconcile(catalog, url, "ods", {}, discover=True)["t"].matches

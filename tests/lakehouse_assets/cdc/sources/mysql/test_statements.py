@@ -101,7 +101,7 @@ def test_a_change_that_rewrites_rows_unlogged_makes_the_table_stale(shop, statem
 
 
 @pytest.mark.parametrize("statement", ["TRUNCATE t", "USE mysql; truncate table `{db}`.`t` /* nightly */"])
-def test_truncate(any_shop, statement):
+def test_a_truncate_is_an_event_however_it_is_spelt(any_shop, statement):
     (event,), _, _ = run(any_shop, statement)
     assert (type(event), event.origin) == (Truncated, (any_shop.name, "", "t"))
 

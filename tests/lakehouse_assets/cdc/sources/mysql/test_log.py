@@ -58,7 +58,7 @@ def test_readings_go_on_across_files_and_a_change_of_checksums(any_shop):
         assert [change[1] for change in watcher.changes()] == [n, n + 1, n + 2]
 
 
-def test_tagged_gtids(any_shop):
+def test_tagged_gtids_are_followed(any_shop):
     if any_shop.server.version < (8, 3):
         pytest.skip("tags came with MySQL 8.3")
     watcher = watching(any_shop)

@@ -38,7 +38,7 @@ def keyless(feed):
     return feed
 
 
-def test_canal(keyless, apply):
+def test_canal_messages_are_applied(keyless, apply):
     apply(
         canal("INSERT", {"id": 9, "v": 9}),
         canal("TRUNCATE", sql="truncate table t"),
@@ -75,7 +75,7 @@ CANAL_VALUES = [
 ]
 
 
-def test_canal_types(feed):
+def test_canal_columns_get_their_mysql_types(feed):
     row = {f"c{at}": case[1] for at, case in enumerate(CANAL_VALUES)}
     kinds = {f"c{at}": case[0] for at, case in enumerate(CANAL_VALUES)}
     warnings = feed.sync(canal("INSERT", {"id": 1, **row}, types=kinds))["t"].warnings
@@ -145,7 +145,7 @@ def test_statements_that_cannot_be_followed_are_told_of(feed, kind, sql, warning
     assert feed.rows() == [{"id": 1, "a": 1, "b": 2}]
 
 
-def test_maxwell(keyless, apply):
+def test_maxwell_messages_are_applied_in_the_order_of_the_log(keyless, apply):
     apply(
         maxwell("bootstrap-start", {}),
         maxwell("bootstrap-insert", {"id": 1, "v": "a"}, primary_key_columns=["id"]),
@@ -158,7 +158,7 @@ def test_maxwell(keyless, apply):
     assert keyless.values() == {2: "b", 3: '["x", "y"]'}
 
 
-def test_documents(keyless):
+def test_extended_json_gives_typed_columns(keyless):
     uuid = base64.b64encode(bytes(range(16))).decode()
     fields = {
         "long": ({"$numberLong": str(2**63 - 1)}, "BIGINT", 2**63 - 1),
@@ -208,7 +208,7 @@ def test_an_update_of_a_document_that_was_deleted_since_leaves_no_row(keyless, a
     assert "with_pre_image" in keyless.error(mongo("d"))
 
 
-def test_plain_rows(feed, apply):
+def test_plain_rows_are_upserted_or_deleted_by_their_marks(feed, apply):
     day = {"type": "int32", "name": "io.debezium.time.Date", "field": "day"}
     wrapped = {"schema": {"type": "struct", "fields": [day]}, "payload": {"id": 5, "day": 1}}
     rows = [{"id": n, "op": "x"} for n in range(1, 5)]

@@ -85,7 +85,7 @@ def both(shop, fill):
     return logged, {name.removesuffix("__text"): it for name, it in texts.items()}
 
 
-def test_every_type(any_shop):
+def test_every_type_keeps_its_values(any_shop):
     cases = list(CASES)
     if any_shop.server.version >= (9,):
         cases.insert(31, ("VECTOR(3)", "ARRAY<FLOAT>", {"TO_VECTOR('[1,-2.5]')": [1.0, -2.5]}))

@@ -70,7 +70,7 @@ def both(shop, url, documents):
     return logged
 
 
-def test_every_type(shop, url):
+def test_every_type_keeps_its_values(shop, url):
     document = {f"f{at}": value for at, (value, _) in enumerate(VALUES)}
     rows = both(shop, url, [{"_id": 1, **document, "nothing": None}, {"_id": 2.0, "f0": None}])
     expected = {f"f{at}": [value, None] for at, (_, value) in enumerate(VALUES)}

@@ -90,7 +90,7 @@ def test_each_topic_has_its_own_format_and_new_ones_are_picked_up(kafka, catalog
     assert found == [{1: 1}, {2: None}, {3: None}, {"a": None}]
 
 
-def test_csv_messages(kafka, catalog):
+def test_a_topic_of_csv_is_applied(kafka, catalog):
     topic = kafka.new_topic()
     kafka.send(topic, '1,"a\nb"\n', "2,c", ("2", None))
     ingest(catalog, kafka.url(topic) + "?csv.columns=id,v")

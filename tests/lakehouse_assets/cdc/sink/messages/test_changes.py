@@ -84,7 +84,7 @@ def test_a_partition_outside_the_key_moves_without_a_before(feed, apply):
     assert feed.rows() == [{"id": 1, "day": "tue", "v": BIG}]
 
 
-def test_truncate(feed, apply):
+def test_a_truncate_empties_every_partition(feed, apply):
     feed.declare(primary_key=["day", "id"], partition_by="day")
     apply(insert(1, day="mon"), insert(2, day="tue"), message("t"), insert(3, day="mon"))
     assert feed.values("day") == {3: "mon"}
@@ -279,7 +279,7 @@ def test_a_key_change_is_seen_in_any_letter_case(feed):
     assert feed.rows() == [{"id": 2}]
 
 
-def test_odd_column_names(feed):
+def test_odd_column_names_are_kept(feed):
     row = {"id": 1, 'say "hi"': 1, "a.b": 2, "größe": 3, "with space": 4, "back`tick": 5}
     feed.sync(message("c", row))
     feed.sync(message("u", row | {"back`tick": 5.5}))

@@ -7,7 +7,7 @@ import pytest
 from lakehouse_assets import cdc
 from lakehouse_assets.cdc.sources.database import Diverged
 from lakehouse_assets.cdc.sources.mysql.positions import place_of
-from tests.lakehouse_assets.cdc.mysql.test_syncing import rows, sync
+from tests.lakehouse_assets.cdc.sources.mysql.test_syncing import rows, sync
 from tests.support.source_logs import Watcher, opened
 
 

@@ -9,7 +9,7 @@ from lakehouse_assets import cdc
 from lakehouse_assets.cdc import TableSpec
 from lakehouse_assets.cdc.runners.databases import follower
 from lakehouse_assets.cdc.sources.mysql.database import MySQL
-from tests.lakehouse_assets.cdc.mysql.test_syncing import assert_mirrored, rows, sync
+from tests.lakehouse_assets.cdc.sources.mysql.test_syncing import assert_mirrored, rows, sync
 from tests.support.mysql import Shop
 
 BOTH = "ON DELETE CASCADE ON UPDATE CASCADE"

@@ -97,7 +97,7 @@ def test_server_wide_defaults_do_not_cut_a_load_short(shop):
 @pytest.mark.parametrize(
     "query", ["", "ssl-mode=required", "ssl_ca={pem}", "ssl-mode=REQUIRED&ssl-cert={pem}"]
 )
-def test_tls_modes(shop, query):
+def test_each_tls_mode_connects(shop, query):
     shop(f"ALTER USER {shop.name} REQUIRE {'X509' if 'cert' in query else 'SSL'}")
     with opened(shop.server.url(shop.name, shop.name, query.format(pem=shop.server.pem))) as source:
         assert source.position() == pickle.loads(pickle.dumps(source)).position()

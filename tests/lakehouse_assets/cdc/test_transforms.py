@@ -166,7 +166,7 @@ def test_an_append_only_table_refuses_an_update():
     ],
     ids=lambda value: value[:30],
 )
-def test_bad_expressions(text, reason):
+def test_a_bad_expression_is_refused_with_its_reason(text, reason):
     with pytest.raises(InvalidInput, match=f"computed column 'c': .*{reason}"):
         shaped(ROWS, computed={"c": text})
 
@@ -220,7 +220,7 @@ ORIGINS = [
         ({"tmp_1": {}}, {"include": "nothing"}, {"tmp_1": [3]}),
     ],
 )
-def test_routes(specs, rules, wanted):
+def test_each_source_table_goes_to_its_table(specs, rules, wanted):
     routes = Routes({name: TableSpec(**own) for name, own in specs.items()}, discover=Discover(**rules))
     found = routes.names(ORIGINS)
     assert {name: [ORIGINS.index(it) for it in origins] for name, origins in found.items()} == wanted
@@ -236,6 +236,6 @@ def test_tables_that_only_share_a_name_are_not_merged():
 @pytest.mark.parametrize(
     "rules", [{"include": "a|b"}, {"exclude": ".*_tmp"}, {"prefix": "{db}"}, {"include": []}]
 )
-def test_bad_discovery(rules):
+def test_bad_rules_of_discovery_are_refused(rules):
     with pytest.raises(InvalidInput, match=next(iter(rules))):
         Discover(**rules)
