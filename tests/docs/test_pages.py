@@ -39,3 +39,10 @@ def test_the_index_lists_every_page():
     index = ROOT / "docs/README.md"
     paths = [page.relative_to(index.parent) for page in MANUAL if page != index]
     assert [path for path in paths if f"({path})" not in index.read_text()] == []
+
+
+def test_the_files_that_the_architecture_names_exist():
+    page = (ROOT / "docs/architecture.md").read_text()
+    named = re.findall(r"`((?:storage_core|lakehouse_assets)/[\w/.]*)`", page)
+    assert len(named) > 30
+    assert [name for name in named if not (ROOT / name).exists()] == []
