@@ -11,6 +11,7 @@ from lakehouse_assets.cli import (
     browse,
     demo,
     derived,
+    iceberg,
     ingest,
     init,
     levels,
@@ -26,7 +27,14 @@ from lakehouse_assets.cli.output import say
 
 _SECTIONS: dict[str, tuple[Callable[..., None], ...]] = {
     "Start": (demo.demo, init.init, serve.serve),
-    "Move data": (ingest.ingest, transfer.import_, transfer.export, publish.publish, sql.sql),
+    "Move data": (
+        ingest.ingest,
+        transfer.import_,
+        transfer.export,
+        publish.publish,
+        iceberg.iceberg,
+        sql.sql,
+    ),
     "Look": (browse.tables, browse.show, levels.levels, versions.history, versions.changes),
     "Keep up": (
         derived.refresh,

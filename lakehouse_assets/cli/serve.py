@@ -22,6 +22,10 @@ def serve(
         Path | None,
         typer.Option(help="Holds the token. By default LAKEHOUSE_TOKEN or LAKEHOUSE_TOKEN_FILE gives it."),
     ] = None,
+    read_token_file: Annotated[
+        Path | None,
+        typer.Option(help="Holds a token that can only read. Or set LAKEHOUSE_READ_TOKEN or its _FILE."),
+    ] = None,
     tls_cert: Annotated[
         Path | None, typer.Option(help="Serve HTTPS with this PEM certificate chain.")
     ] = None,
@@ -29,6 +33,8 @@ def serve(
     max_request_size: Annotated[str, typer.Option(help="Larger requests are refused.")] = "8mb",
 ) -> None:
     """Serve the warehouse as a catalog in Paimon's REST protocol, until interrupted.
+
+    At /iceberg it is also an Iceberg REST catalog, which can only be read.
 
     Examples:
       lakehouse serve --warehouse warehouse --port 8181
@@ -38,7 +44,7 @@ def serve(
 
     from storage_core.catalog.folder import Folder
     from storage_core.catalog.names import is_server
-    from storage_core.catalog.rest.access import find_token
+    from storage_core.catalog.rest.access import READ_TOKEN, find_token
     from storage_core.catalog.server.guard import is_loopback
     from storage_core.catalog.server.listener import Server, Settings
     from storage_core.files.store import open_store
@@ -49,6 +55,7 @@ def serve(
         host=host,
         port=port,
         token=find_token(token_file),
+        read_token=find_token(read_token_file, READ_TOKEN),
         max_body_bytes=limit,
         certificate=tls_cert,
         key=tls_key,
@@ -63,6 +70,8 @@ def serve(
     # The server passes a signal on once its requests have finished. By then, stopping is no failure.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: server.stop())
-    access = "with a token" if settings.token else "to this machine's users, with no token"
+    access = (
+        "with a token" if settings.token or settings.read_token else "to this machine's users, with no token"
+    )
     say(f"Serving {folder.address} ({count} database{'s' * (count != 1)}) {access}, at {server.url}")
     server.run()

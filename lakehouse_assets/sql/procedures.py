@@ -159,6 +159,14 @@ def verify(session: Session, table: Table, snapshot: int | None = None, tag: str
 
 
 @procedure
+def to_iceberg(
+    session: Session, table: Table, snapshot: int | None = None, tag: str | None = None
+) -> pa.Table:
+    path = table.to_iceberg(snapshot, tag, runner=_runner(session, table, "Publish the Iceberg view of"))
+    return rows("metadata_location STRING", [[path]])
+
+
+@procedure
 def mark_partition_done(session: Session, table: Table, partitions: str) -> pa.Table:
     return rows(
         "path STRING", [[path] for path in table.mark_done(_chosen(session, table, partitions, None) or "")]

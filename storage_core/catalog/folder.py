@@ -157,7 +157,7 @@ def new_schema(
     )
     if not isinstance(comment, str | None) or not isinstance(options, Mapping):
         raise InvalidInput("`comment` takes text, and `options` a dict.")
-    ids = count()
+    ids = count(1)  # Snowflake refuses an Iceberg table with a field 0
     fields = tuple(
         numbered(replace(f, type=replace(f.type, nullable=False)) if f.name in key else f, ids.__next__)
         for f in columns

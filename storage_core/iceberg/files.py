@@ -122,17 +122,13 @@ class BucketFiles:
     def _is_readable(self, file: DataFile) -> bool:
         """Readers find columns by the ids in the footer. PyIceberg refuses a file for one odd column."""
         written = IcebergSchema(self.files.schemas.get(file.schema_id))
-        if suffix_of(file.name) != "parquet" or not promotes(written.json, self.schema.json):
+        # A TIME is stored in milliseconds, and the parts of a VARIANT have the ids of other columns.
+        odd = any(field.type.holds(kind) for field in written.table.fields for kind in ("TIME", "VARIANT"))
+        if odd or suffix_of(file.name) != "parquet" or not promotes(written.json, self.schema.json):
             return False
         stored = self.files.leaves(self.bucket.place, file).metadata.schema.to_arrow_schema()
-        ids = {field.name: [number for number, _ in field_ids(field)] for field in stored}
-        return all(
-            number >= 0 and not pa.types.is_time32(kind)
-            for field in stored
-            for number, kind in field_ids(field)
-        ) and all(
-            ids.get(field.name) == [number for number, _ in field_ids(field)] for field in written.arrow
-        )
+        ids = {field.name: list(field_ids(field)) for field in stored}
+        return all(ids.get(field.name) == list(field_ids(field)) for field in written.arrow)
 
     def _entry(self, content: int, path: str, rows: int, size: int) -> Json:
         return {

@@ -110,7 +110,7 @@ def encode_manifest(
         "partition_spec_id": 0,
         "content": content,
         "sequence_number": snapshot[1],
-        "min_sequence_number": min(entry["sequence_number"] for entry in entries),
+        "min_sequence_number": min((item.added or snapshot)[1] for item in items),
         "added_snapshot_id": snapshot[0],
         "partitions": summaries,
     }

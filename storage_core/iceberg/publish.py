@@ -5,10 +5,12 @@ import threading
 import uuid
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from datetime import timedelta
 from weakref import WeakValueDictionary
 
 from storage_core.errors import CommitConflict, SnapshotExpired, Unsupported
 from storage_core.format.features import check_readable
+from storage_core.format.snapshot import to_millis
 from storage_core.history import consumers
 from storage_core.history.history import History
 from storage_core.history.view import View
@@ -42,8 +44,16 @@ def publish(history: History, runner: Runner = on_threads) -> Version:
 def publish_version(history: History, snapshot: int | None, tag: str | None, runner: Runner) -> Version:
     """The same, or metadata outside the line that shows one snapshot or tag, and lasts as long as that."""
     if snapshot is None and tag is None:
-        return publish(history, runner)
-    view = history.at(snapshot=snapshot, tag=tag)
+        version = publish(history, runner)
+    else:
+        version = _publish_earlier(history, history.at(snapshot=snapshot, tag=tag), runner)
+    if version.left_out:
+        why = "%s: the Iceberg view leaves out %s, for which format version 2 has no type."
+        log.warning(why, history.layout.name, spelled(version.left_out))
+    return version
+
+
+def _publish_earlier(history: History, view: View, runner: Runner) -> Version:
     layout, schema = view.layout, IcebergSchema(view.schema)
     schema.check()
     if view.tag is None:  # the lease is left to run out, for the sake of queries
@@ -59,7 +69,6 @@ def publish_version(history: History, snapshot: int | None, tag: str | None, run
         if base is None or layout.store.exists(base.path):  # or else what was reused may have gone
             with suppress(FileExistsError):
                 layout.store.create(path, json.dumps(_metadata(view, schema, made, {}, [])).encode())
-            _report(view, schema, None)
     return versions.read_version(layout, 0, path)
 
 
@@ -71,6 +80,15 @@ def keep_current(history: History, runner: Runner = on_threads) -> None:
             publish(history, runner)
         except Exception as error:  # noqa: BLE001 - a caller that saw an error would write the rows again
             log.warning("%s: the Iceberg view is behind the table: %s", history.layout.name, error)
+
+
+def lag(view: View) -> tuple[Version, timedelta] | None:
+    """The newest version, if there is a view, and by how much the last commit is later than what it shows."""
+    version = versions.newest(view.layout)
+    if version is None or version.current is None:
+        return None
+    behind = to_millis(view.snapshot.time) - version.current.snapshot["timestamp-ms"] if view.snapshot else 0
+    return version, timedelta(milliseconds=max(behind, 0) if version.table_snapshot < view.id else 0)
 
 
 def move_on(history: History, floor: int) -> None:
@@ -121,7 +139,6 @@ def _attempt(history: History, runner: Runner) -> Version | None:
             return winner if winner and winner.table_snapshot > view.id else None
         if unheld:
             consumers.write_consumer(layout, CONSUMER, max(view.id, 1))
-    _report(view, schema, base)
     if number % _CLEAN_UP_EVERY == 0:
         clean_up(history)
     return version
@@ -154,7 +171,7 @@ def _metadata(
         current.snapshot["snapshot-id"],
         max(each.snapshot["timestamp-ms"] for each in listed.values()),
     )
-    ids = [number for field in schema.arrow for number, _ in field_ids(field)]
+    ids = [number for field in schema.arrow for number in field_ids(field)]
     properties = {
         "gc.enabled": "false",  # Iceberg's own clean-up would delete the table's files
         "comment": view.schema.comment,
@@ -184,12 +201,3 @@ def _metadata(
         "snapshot-log": [{"snapshot-id": own, "timestamp-ms": time_ms}],
         "metadata-log": [],
     }
-
-
-def _report(view: View, schema: IcebergSchema, before: Version | None) -> None:
-    if schema.left_out and schema.left_out != (before and before.left_out):
-        log.warning(
-            "%s: the Iceberg view leaves out %s, for which format version 2 has no type.",
-            view.layout.name,
-            spelled(schema.left_out),
-        )

@@ -176,10 +176,10 @@ def promotes(old: Json | str, new: Json | str) -> bool:
     return bool(shared) and all(shared)  # only a stored field tells whether a struct is null
 
 
-def field_ids(field: pa.Field) -> Iterator[tuple[int, pa.DataType]]:
-    """The id and type of a field and of all inside it. A missing id is -1."""
+def field_ids(field: pa.Field) -> Iterator[int]:
+    """The ids of a field and of all inside it. A missing one is -1."""
     kind = field.type
-    yield int((field.metadata or {}).get(FIELD_ID, -1)), kind
+    yield int((field.metadata or {}).get(FIELD_ID, -1))
     children = (
         [kind.key_field, kind.item_field]
         if pa.types.is_map(kind)

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,18 +13,21 @@ from tests.support.tools import TOOLS, missing
 
 
 class ReaderError(Exception):
-    """DuckDB or chdb refused or failed."""
+    """The engine refused or failed."""
 
 
 class Engine:
-    """DuckDB with its Iceberg extension, or chdb, in another process. Use it as a context manager."""
+    """The engine "duckdb", "chdb" or "spark" in another process. Use it as a context manager."""
 
     def __init__(self, name, scratch):
-        if not (TOOLS / "iceberg-readers/installed").exists():
-            missing("The environment of DuckDB's Iceberg extension and chdb", "run `make tools`")
+        if not (
+            TOOLS / ("iceberg-spark/fetched" if name == "spark" else "iceberg-readers/installed")
+        ).exists():
+            missing(f"The Iceberg reader {name}", "run `make tools`")
         self._result, self.seconds = Path(scratch, f"{name}.arrows"), None
         client = Path(__file__).with_name("iceberg_client.py")
-        command = [TOOLS / "iceberg-readers/bin/python", "-P", client, name, self._result]
+        python = sys.executable if name == "spark" else TOOLS / "iceberg-readers/bin/python"
+        command = [python, "-P", client, name, self._result]
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=scratch
         )
@@ -32,8 +36,7 @@ class Engine:
         return self
 
     def __exit__(self, *_):
-        self._process.kill()
-        self._process.communicate()
+        self._process.communicate(timeout=60)  # it ends with its input
 
     def sql(self, text):
         print(json.dumps(text), file=self._process.stdin, flush=True)
@@ -59,6 +62,12 @@ def clickhouse(tmp_path_factory):
         yield engine
 
 
+@pytest.fixture(scope="session")
+def iceberg_spark(tmp_path_factory):
+    with Engine("spark", tmp_path_factory.mktemp("iceberg-spark")) as engine:
+        yield engine
+
+
 def opened(path, properties=None):
     """PyIceberg's table at a metadata file, or at a table's folder."""
     from pyiceberg.table import StaticTable
@@ -69,17 +78,40 @@ def opened(path, properties=None):
 def assert_same(got, expected, reader=""):
     """The same columns and rows, in any order. Types may be wider."""
     assert got.column_names == expected.column_names, reader
-    nullable = pa.schema([field.with_nullable(True) for field in expected.schema])
-    assert exact(got.cast(nullable) if got.num_rows else got) == exact(expected), reader
+    if reader == "pyiceberg":  # 0.12 reads a null list of structs as an empty one, in any table
+        sound = [field.name for field in expected.schema if "list<element: struct" not in str(field.type)]
+        got, expected = got.select(sound), expected.select(sound)
+    loose = pa.schema([(field.name, _loose(field.type)) for field in expected.schema])
+    got, expected = (rows.cast(loose) if rows.num_rows else rows for rows in (got, expected))
+    if reader == "chdb" and expected.num_rows:  # ClickHouse has no null among arrays, maps and tuples
+        got, expected = (_without_null_containers(rows) for rows in (got, expected))
+    assert exact(got) == exact(expected), reader
 
 
 def assert_shows(path, expected):
-    assert_scans(opened(path).scan(), expected)
+    assert_same(opened(path).scan().to_arrow(), expected, "pyiceberg")
 
 
-def assert_scans(scan, expected):
-    """PyIceberg 0.12 reads a null list of structs as an empty one, in any table. Others check those."""
-    got = scan.to_arrow()
-    assert got.column_names == expected.column_names
-    sound = [field.name for field in expected.schema if "list<element: struct" not in str(field.type)]
-    assert_same(got.select(sound), expected.select(sound), "PyIceberg")
+def _loose(kind):
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, _loose(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_loose(kind.key_type), _loose(kind.item_type))
+    if pa.types.is_list(kind):
+        return pa.list_(_loose(kind.value_type))
+    return pa.time64("us") if pa.types.is_time(kind) else kind
+
+
+def _without_null_containers(rows):
+    def filled(value, kind):
+        if pa.types.is_struct(kind):
+            return {field.name: filled((value or {}).get(field.name), field.type) for field in kind}
+        if pa.types.is_map(kind):
+            return [(key, filled(item, kind.item_type)) for key, item in value or ()]
+        return [filled(item, kind.value_type) for item in value or ()] if pa.types.is_list(kind) else value
+
+    columns = [
+        pa.array([filled(value, it.type) for value in it.to_pylist()], it.type) if it.type.num_fields else it
+        for it in rows.columns
+    ]
+    return pa.table(columns, schema=rows.schema)

@@ -1,10 +1,11 @@
-"""Answers SQL with DuckDB or chdb. It runs in an environment of its own: DuckDB's extensions lag behind it.
+"""Answers SQL with DuckDB, chdb or Iceberg's Spark runtime, each of which needs a process of its own.
 
 A request is a line of JSON with the text. The reply is a line with an error or the seconds that the query
 took, and then the rows are in the file that the second argument names.
 """
 
 import json
+import os
 import sys
 import sysconfig
 import time
@@ -36,8 +37,32 @@ def chdb_engine():
     return query
 
 
+def spark_engine():
+    from pyspark.sql import SparkSession
+
+    tools = Path(__file__).parents[2] / ".tools"
+    settings = {
+        "spark.driver.extraClassPath": os.pathsep.join(
+            f"{tools}/{it}/*" for it in ("iceberg-spark", "hadoop-aws")
+        ),
+        "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
+        "spark.sql.session.timeZone": "UTC",
+        "spark.ui.enabled": "false",
+    }
+    spark = SparkSession.builder.master("local[2]").config(map=settings).getOrCreate()
+
+    def query(sql):
+        if sql.startswith("LOAD "):  # no SQL names a table by its folder
+            return spark.read.format("iceberg").load(sql[5:]).toArrow()
+        return spark.sql(sql).toArrow()
+
+    return query
+
+
 if __name__ == "__main__":
-    engine = {"duckdb": duckdb_engine, "chdb": chdb_engine}[sys.argv[1]]()
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever an engine prints is no reply
+    engine = {"duckdb": duckdb_engine, "chdb": chdb_engine, "spark": spark_engine}[sys.argv[1]]()
     for line in sys.stdin:
         try:
             started = time.perf_counter()
@@ -47,4 +72,5 @@ if __name__ == "__main__":
                 writer.write_table(rows)
         except Exception as error:  # noqa: BLE001
             reply = {"error": str(error)}
-        print(json.dumps(reply), flush=True)  # noqa: T201
+        print(json.dumps(reply), file=replies, flush=True)
+    os._exit(0)  # chdb would wait for its threads

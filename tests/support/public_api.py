@@ -9,6 +9,7 @@ from typing import Unpack, get_args, get_origin
 import typer
 
 from lakehouse_assets.cli.commands import app
+from storage_core.catalog.server.iceberg import ROUTES as ICEBERG_ROUTES
 from storage_core.catalog.server.routes import ROUTES
 
 LIST = Path(__file__).parents[1] / "data/public_api.txt"
@@ -40,7 +41,7 @@ def lines():
             yield name
             yield from _members(name, type(value))
     yield from _commands("lakehouse", typer.main.get_command(app))
-    for path, methods in sorted(ROUTES.items()):
+    for path, methods in sorted((ROUTES | ICEBERG_ROUTES).items()):
         yield from (f"{method} {path}" for method in sorted(methods))
 
 

@@ -14,8 +14,10 @@ from lakehouse_assets.orchestration.steps.target import Target
 from lakehouse_assets.positions import Seen
 from storage_core import Commit, LakehouseError, Table, variant
 from storage_core.engine import definition, history_of
+from storage_core.expr.filters import Where
 from storage_core.expr.sql_text import identifier
 from storage_core.history.view import View
+from storage_core.iceberg.publish import lag as iceberg_lag
 from storage_core.types.datatypes import Field, is_variant
 
 Metadata = dict[str, Any]
@@ -71,6 +73,13 @@ def facts(table: Table, *, count_up_to: int) -> Metadata:
         "files": len(entries),
         "snapshot_id": view.id,
     }
+    if published := iceberg_lag(view):
+        version, behind = published
+        found["iceberg_metadata"] = dg.MetadataValue.text(version.path)
+        found["iceberg_lag_seconds"] = behind.total_seconds()
+        found["iceberg_lag_snapshots"] = max(view.id - version.table_snapshot, 0)
+        if version.left_out:
+            found["iceberg_left_out"] = version.left_out
     if _can_count(view, count_up_to):
         found["dagster/row_count"] = table.count(snapshot=view.id or None)
     return found
@@ -80,7 +89,7 @@ def _can_count(view: View, limit: int) -> bool:
     return not view.schema.primary_key or view.snapshot is None or view.snapshot.total_records <= limit
 
 
-def state(lakehouse: Lakehouse, table: Table, where: str | None = None) -> Metadata:
+def state(lakehouse: Lakehouse, table: Table, where: Where | None = None) -> Metadata:
     """`facts`, and the first rows that pass `where`."""
     found = facts(table, count_up_to=lakehouse.count_rows_up_to)
     if lakehouse.preview_rows:
@@ -128,7 +137,7 @@ def _preview_of(lakehouse: Lakehouse, target: Target, done: Published, key: str)
 
 
 def _partition_rows(
-    lakehouse: Lakehouse, target: Target, done: Published, keys: Sequence[str], where: str | None
+    lakehouse: Lakehouse, target: Target, done: Published, keys: Sequence[str], where: Where | None
 ) -> Mapping[str, int] | None:
     assert target.layout is not None
     if done.table is None or (done.commit and target.mode == "overwrite" and not target.primary_key):
@@ -146,7 +155,7 @@ def _partition_rows(
     return counts
 
 
-def _preview(table: Table, limit: int, where: str | None) -> dg.MetadataValue[Any]:
+def _preview(table: Table, limit: int, where: Where | None) -> dg.MetadataValue[Any]:
     names = table.schema.names[:_PREVIEW_COLUMNS]
     rows: list[list[str]] = []
     blobs = definition(table).blob_columns

@@ -6,18 +6,18 @@ from pathlib import Path
 
 from storage_core.errors import InvalidInput
 
-TOKEN, TOKEN_FILE = "LAKEHOUSE_TOKEN", "LAKEHOUSE_TOKEN_FILE"
+TOKEN, READ_TOKEN = "LAKEHOUSE_TOKEN", "LAKEHOUSE_READ_TOKEN"
 _LONGEST = 1024
 
 
-def find_token(file: str | os.PathLike[str] | None = None) -> str | None:
+def find_token(file: str | os.PathLike[str] | None = None, variable: str = TOKEN) -> str | None:
     """The token in a file, by default that of the environment."""
     if file is None:
-        text, file = os.environ.get(TOKEN), os.environ.get(TOKEN_FILE) or None
+        text, file = os.environ.get(variable), os.environ.get(f"{variable}_FILE") or None
         if text and file:
-            raise InvalidInput(f"Both {TOKEN} and {TOKEN_FILE} are set. Unset one.")
+            raise InvalidInput(f"Both {variable} and {variable}_FILE are set. Unset one.")
         if file is None:
-            return check_token(text.strip(), TOKEN) if text else None
+            return check_token(text.strip(), variable) if text else None
     try:
         with Path(file).open(encoding="ascii", errors="replace") as source:
             return check_token(source.read(2 * _LONGEST).strip(), "The token file")

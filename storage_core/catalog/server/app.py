@@ -12,20 +12,24 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from storage_core.catalog.folder import Folder
-from storage_core.catalog.server.calls import Call
+from storage_core.catalog.server import iceberg
+from storage_core.catalog.server.calls import Answer, Call
 from storage_core.catalog.server.guard import Guard
-from storage_core.catalog.server.replies import Refusal, reply
-from storage_core.catalog.server.routes import ROUTES, Handler
+from storage_core.catalog.server.replies import Refusal, is_iceberg, reply
+from storage_core.catalog.server.routes import ROUTES
 from storage_core.errors import InvalidInput, LakehouseError
 
 log = logging.getLogger("storage_core.server")
 
 
-def application(folder: Folder, *, token: str | None, max_body_bytes: int) -> Starlette:
+def application(
+    folder: Folder, *, token: str | None, max_body_bytes: int, read_token: str | None = None
+) -> Starlette:
     """The catalog of a folder. Without a token it must be bound to a loopback address."""
+    routes = [*ROUTES.items(), *iceberg.ROUTES.items()]
     app = Starlette(
-        routes=[Route(path, _endpoint(folder, each), methods=list(each)) for path, each in ROUTES.items()],
-        middleware=[Middleware(Guard, token=token, max_body_bytes=max_body_bytes)],
+        routes=[Route(path, _endpoint(folder, each), methods=list(each)) for path, each in routes],
+        middleware=[Middleware(Guard, token=token, read_token=read_token, max_body_bytes=max_body_bytes)],
         exception_handlers={HTTPException: _no_such_operation},
     )
     # HTTP libraries turn a DELETE of the table ".." into one of its database's path and a slash.
@@ -33,21 +37,24 @@ def application(folder: Folder, *, token: str | None, max_body_bytes: int) -> St
     return app
 
 
-def _endpoint(folder: Folder, handlers: Mapping[str, Handler]) -> Callable[[Request], Response]:
+def _endpoint(
+    folder: Folder, handlers: Mapping[str, Callable[[Call], Answer | None]]
+) -> Callable[[Request], Response]:
     def endpoint(request: Request) -> Response:  # Starlette runs it on a thread
         try:
             names = {key: _unescaped(part) for key, part in request.path_params.items()}
-            handler = handlers["GET" if request.method == "HEAD" else request.method]
-            return reply(handler(Call(folder, names, request.query_params, request.state.body)))
+            handler = handlers.get(request.method) or handlers["GET"]  # which also answers HEAD
+            answer = handler(Call(folder, names, request.query_params, request.state.body))
+            return Response(status_code=204) if answer is None else reply(answer)
         except Refusal as refusal:
-            return refusal.response()
+            return refusal.response(request.scope["path"])
         except LakehouseError as error:
             if (refused := Refusal.of(error)).status in (500, 503):
                 log.error("%s %r: %s", request.method, request.scope["path"], error)
-            return refused.response()
+            return refused.response(request.scope["path"])
         except Exception:
             log.exception("%s %r failed.", request.method, request.scope["path"])
-            return Refusal(500, "The server failed. Its log says why.").response()
+            return Refusal(500, "The server failed. Its log says why.").response(request.scope["path"])
 
     return endpoint
 
@@ -62,5 +69,8 @@ def _unescaped(part: str) -> str:
 
 def _no_such_operation(request: Request, error: Exception) -> Response:
     status = error.status_code if isinstance(error, HTTPException) else 404
-    message = f"{request.method} {request.scope['path'][:200]} is no operation of Paimon's REST protocol."
-    return Refusal(status, message).response()
+    path = request.scope["path"]
+    if is_iceberg(path) and request.method not in ("GET", "HEAD"):
+        return Refusal(403, iceberg.READ_ONLY).response(path)
+    protocol = "this Iceberg catalog" if is_iceberg(path) else "Paimon's REST protocol"
+    return Refusal(status, f"{request.method} {path[:200]} is no operation of {protocol}.").response(path)

@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from storage_core.catalog.server.replies import Refusal
+from storage_core.catalog.server.replies import Refusal, is_iceberg
 
 MAX_BODY_BYTES = 8 << 20
 # A type may nest 32 deep, and each ROW takes three levels.
@@ -19,6 +19,8 @@ MAX_DEPTH = 128
 BODY_SECONDS = 30.0
 
 _HOST = re.compile(r"(?:\[([^]]+)\]|([^:]+))(?::\d+)?")
+# The reads of Paimon's protocol that have a body.
+_READS = re.compile(r"/v1/[^/]+/databases/[^/]+/tables/[^/]+/partitions/list-by-(names|filter)")
 _FROM_A_PROXY = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via")
 # What a web page can post to another site without asking it first.
 _FORMS = ("application/x-www-form-urlencoded", "multipart/form-data", "text/plain")
@@ -36,23 +38,25 @@ def is_loopback(host: str) -> bool:
 class Guard:
     """Middleware that admits a request and leaves its body in `request.state.body`."""
 
-    def __init__(self, app: ASGIApp, *, token: str | None, max_body_bytes: int) -> None:
+    def __init__(
+        self, app: ASGIApp, *, token: str | None, read_token: str | None, max_body_bytes: int
+    ) -> None:
         self._app, self._max_body_bytes = app, max_body_bytes
-        self._digest = None if token is None else _digest(token)
+        self._digest, self._read_digest = (None if it is None else _digest(it) for it in (token, read_token))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
+        # Routes match the path as it was sent, so that an escaped slash stays part of a name.
+        request, path = Request(scope, receive), scope["raw_path"].decode("latin-1")
         try:
-            if self._digest is None:
+            if self._digest is None and self._read_digest is None:
                 _check_local(request.headers)
-            else:
-                _check_token(request.headers, self._digest)
+            elif not _may_write(request.headers, self._digest, self._read_digest):
+                _check_reads(request.method, path)
             request.state.body = await self._body(request)
         except Refusal as refusal:
-            await refusal.response()(scope, receive, send)
+            await refusal.response(path)(scope, receive, send)
         else:
-            # Routes match the path as it was sent, so that an escaped slash stays part of a name.
-            await self._app({**scope, "path": scope["raw_path"].decode("latin-1")}, receive, send)
+            await self._app({**scope, "path": path}, receive, send)
 
     async def _body(self, request: Request) -> bytes:
         too_large = Refusal(
@@ -86,12 +90,21 @@ def _digest(token: str) -> bytes:
     return hashlib.sha256(token.encode()).digest()
 
 
-def _check_token(headers: Headers, expected: bytes) -> None:
+def _may_write(headers: Headers, writer: bytes | None, reader: bytes | None) -> bool:
+    """Refuse a request that has neither token."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer":
         raise Refusal(401, "This server needs a token. Send it as a bearer credential.")
-    if not hmac.compare_digest(_digest(token.strip()), expected):
+    writes, reads = (hmac.compare_digest(_digest(token.strip()), it or b"") for it in (writer, reader))
+    if not (writes or reads):
         raise Refusal(401, "That is not this server's token.")
+    return writes
+
+
+def _check_reads(method: str, path: str) -> None:
+    """Nothing in Iceberg's protocol writes, and it says so itself."""
+    if not (method in ("GET", "HEAD") or is_iceberg(path) or (method == "POST" and _READS.fullmatch(path))):
+        raise Refusal(403, "This token can only read. To change anything, use the server's other token.")
 
 
 def _check_local(headers: Headers) -> None:

@@ -26,16 +26,20 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 0
     token: str | None = field(default=None, repr=False)
+    read_token: str | None = field(default=None, repr=False)
     max_body_bytes: int = MAX_BODY_BYTES
     certificate: str | os.PathLike[str] | None = None
     key: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         make = f"Put one in {TOKEN} or a --token-file; `openssl rand -hex 32` makes one."
-        if self.token is None and not is_loopback(self.host):
+        tokens = [token for token in (self.token, self.read_token) if token is not None]
+        if not tokens and not is_loopback(self.host):
             raise InvalidInput(f"Other machines can reach {self.host!r}, so the server needs a token. {make}")
-        if self.token is not None and len(self.token) < SHORTEST_TOKEN:
+        if any(len(token) < SHORTEST_TOKEN for token in tokens):
             raise InvalidInput(f"A token of under {SHORTEST_TOKEN} characters can be guessed. {make}")
+        if len(set(tokens)) < len(tokens):
+            raise InvalidInput("The token that only reads is the same as the one that writes. Make another.")
         if self.key and not self.certificate:
             raise InvalidInput("A TLS key needs its certificate. Give --tls-cert too.")
 
@@ -44,8 +48,14 @@ class Server:
     """Listens from its creation, so `url` can be handed out before `run` answers."""
 
     def __init__(self, folder: Folder, settings: Settings) -> None:
+        app = application(
+            folder,
+            token=settings.token,
+            read_token=settings.read_token,
+            max_body_bytes=settings.max_body_bytes,
+        )
         config = uvicorn.Config(
-            _logged(application(folder, token=settings.token, max_body_bytes=settings.max_body_bytes)),
+            _logged(app),
             loop="asyncio",
             http="h11",  # the other parser puts no limit on headers
             h11_max_incomplete_event_size=_MAX_HEADER_BYTES,
@@ -103,7 +113,7 @@ def _logged(app: ASGIApp) -> ASGIApp:
     async def logging_app(scope: Scope, receive: Receive, send: Send) -> None:
         async def logging_send(message: Message) -> None:
             status = message.get("status")
-            if status and (scope["method"] not in ("GET", "HEAD") or status not in (200, 404)):
+            if status and (scope["method"] not in ("GET", "HEAD") or status not in (200, 204, 404)):
                 peer, path = (scope.get("client") or "-")[0], scope["raw_path"].decode("latin-1")
                 log.info("%s %s %r %d", peer, scope["method"], path[:500], status)
             await send(message)

@@ -1,4 +1,4 @@
-"""Errors as the protocol spells them."""
+"""Errors as the protocols spell them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +20,14 @@ _STATUSES = {
     errors.CommitUnknown: 500,
     errors.Corrupt: 500,
 }
+ICEBERG = "/iceberg"
+_ICEBERG_MISSING = {"DATABASE": "NoSuchNamespaceException", "TABLE": "NoSuchTableException"}
+_ICEBERG_ERRORS = {400: "BadRequestException", 401: "NotAuthorizedException", 403: "ForbiddenException"}
+
+
+def is_iceberg(path: str) -> bool:
+    """Whether a request speaks Iceberg's protocol, and not Paimon's."""
+    return f"{path}/".startswith(f"{ICEBERG}/")
 
 
 class Refusal(Exception):
@@ -37,13 +45,18 @@ class Refusal(Exception):
         kind = next((kind for kind in _STATUSES if isinstance(error, kind)), errors.Corrupt)
         return cls(_STATUSES[kind], str(error), resource, kind.__name__)
 
-    def response(self) -> Response:
-        """The ErrorResponse."""
+    def response(self, path: str) -> Response:
+        """The ErrorResponse to a request for this path."""
         kind, name = self.resource or (None, None)
         message = str(self)[:2000].encode(errors="replace").decode()
         body = {"message": message, "resourceType": kind, "resourceName": name, "code": self.status}
         headers = {ERROR_HEADER: self.kind} | ({"WWW-Authenticate": "Bearer"} if self.status == 401 else {})
-        return reply(body, self.status, headers)
+        if not is_iceberg(path):
+            return reply(body, self.status, headers)
+        status = 400 if self.status == 501 else self.status  # Iceberg's clients would ask again
+        named = _ICEBERG_MISSING.get(kind or "") if status == 404 else _ICEBERG_ERRORS.get(status)
+        error = {"message": message, "type": named or "RESTException", "code": status}
+        return reply({"error": error}, status, headers)
 
 
 def reply(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:

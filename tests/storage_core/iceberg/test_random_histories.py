@@ -9,7 +9,7 @@ import pytest
 from storage_core import InvalidInput
 from storage_core.iceberg import snapshots, task
 from tests.support import merge_tables
-from tests.support.iceberg import assert_same, assert_scans, assert_shows, opened
+from tests.support.iceberg import assert_same, assert_shows, opened
 from tests.support.seeds import seeds
 
 # Functions whose results do not depend on the order of a set, nor overflow.
@@ -131,5 +131,7 @@ def test_the_view_equals_the_table_after_every_change(catalog, duck, monkeypatch
     for tag in table.tags():
         assert_shows(table.to_iceberg(tag=tag.name), table.read(tag=tag.name))
         if ref := view.refs().get(tag.name):
-            assert_scans(view.scan(snapshot_id=ref.snapshot_id), table.read(tag=tag.name))
+            assert_same(
+                view.scan(snapshot_id=ref.snapshot_id).to_arrow(), table.read(tag=tag.name), "pyiceberg"
+            )
     assert "made anew" not in caplog.text
