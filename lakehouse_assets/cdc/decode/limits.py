@@ -1,4 +1,4 @@
-"""Values that are ordinary at a source, but beyond what a column of any size can hold. See `cdc.unfit`."""
+"""Values that are ordinary at a source, but that no column can hold. See `cdc.changes.unfit`."""
 
 from decimal import Decimal
 

@@ -17,7 +17,7 @@ from storage_core.format.snapshot import to_millis
 _LOT_BYTES, _LOT_MESSAGES = 2**20, 10_000
 
 
-class Plugged(PartitionedInput):
+class PluggedSource(PartitionedInput):
     """Holds the source to its contract, since a breach would lose messages or double them."""
 
     kind = "own"

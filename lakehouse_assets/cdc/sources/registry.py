@@ -9,7 +9,7 @@ from lakehouse_assets.cdc.sources.database import Database
 from lakehouse_assets.cdc.sources.files.lister import is_under
 from lakehouse_assets.cdc.sources.files.source import Files
 from lakehouse_assets.cdc.sources.messages import Input
-from lakehouse_assets.cdc.sources.plugged import Plugged
+from lakehouse_assets.cdc.sources.plugged import PluggedSource
 from lakehouse_assets.clients.address import BROKERS, Address
 from storage_core.errors import InvalidInput
 from storage_core.files.store import open_store
@@ -28,7 +28,7 @@ def open_messages(address: Address, format: Any, own: Source | None, warehouse: 
     formats = Formats.of(format, options, alone=own is not None)
     source: Input
     if own is not None:
-        source = Plugged(own, formats)
+        source = PluggedSource(own, formats)
     elif address.kind in BROKERS:
         source = import_module(f"{__package__}.{address.kind}").connect(address, formats)
     else:

@@ -22,7 +22,7 @@ class Cohort:
 
     ledger: Ledger
     members: list[MessageTarget]
-    scouting: bool = False
+    discovering: bool = False
 
 
 def settled(
@@ -36,7 +36,7 @@ def settled(
             yield cohort
             return
         marks = {member.name: member.marks(list(before.values())) for member in cohort.members}
-        if cohort.scouting:
+        if cohort.discovering:
             marks[""] = dict.fromkeys(before.values(), Mark())
         tasks = [
             partial(
@@ -54,7 +54,7 @@ def settled(
 
     parted: dict[tuple[Entry, ...], Cohort] = {}
     for name, own in marks.items():
-        alone = Cohort(ledger, [members[name]]) if name else Cohort(ledger, [], scouting=True)
+        alone = Cohort(ledger, [members[name]]) if name else Cohort(ledger, [], discovering=True)
         outcomes = [resumption.entries[name] for resumption in resumed.values()]
         if failure := next((it for it in outcomes if isinstance(it, LakehouseError)), None):
             stop(alone, failure)
@@ -64,7 +64,7 @@ def settled(
             skipped = (o for p, it in resumed.items() for o, at in it.origins.items() if at < entries[p].end)
             parted[place] = Cohort(ledger.updated(dict.fromkeys(before.values()) | entries, skipped), [])
         parted[place].members += alone.members
-        parted[place].scouting |= alone.scouting
+        parted[place].discovering |= alone.discovering
         for member in alone.members:
             member.moved_marks |= dict.fromkeys(before.values())
             for path, old in before.items():

@@ -30,8 +30,8 @@ def poll(job: Job) -> News:
     readable = [target for target in targets if target.name not in errors]
     ledgers = starting_ledgers(readable, (target.offset.ledger for target in readable), job.routes)
     if job.routes.discover:  # what no table has read may hold new ones
-        targets.append(scout := MessageTarget(job, UNDECLARED))
-        readable.append(scout)
+        targets.append(undeclared := MessageTarget(job, UNDECLARED))
+        readable.append(undeclared)
         ledgers.append(max(ledgers, key=lambda ledger: ledger.bytes_read, default=Ledger()))
     unread = {ledger: source.unread(ledger, listing) for ledger in set(ledgers)}
     oldest = {ledger: min(file.modified_ms for file in files) for ledger, files in unread.items() if files}

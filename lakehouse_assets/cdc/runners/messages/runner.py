@@ -14,7 +14,7 @@ from lakehouse_assets.cdc.sink import rejects
 from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.sink.messages.batch import Batch
 from lakehouse_assets.cdc.sink.messages.offsets import OffsetReader
-from lakehouse_assets.cdc.sink.messages.read_task import Newcomers, Wanted
+from lakehouse_assets.cdc.sink.messages.read_task import Discovery, KnownSchema
 from lakehouse_assets.cdc.sink.messages.target import MessageTarget, declared_layout, starting_ledgers
 from lakehouse_assets.cdc.sources.files.source import Files
 from lakehouse_assets.cdc.sources.ledger import Ledger
@@ -65,7 +65,7 @@ def follow(job: Job, interval: float) -> Iterator[dict[str, TableResult]]:
             pauses.forget({*run.taken, UNDECLARED} - failing)
             due = pauses.due(failing, started)
             retried = [run.taken[name] for name in stopped if name in due]
-            results = run.again(retried, scouting=UNDECLARED in due or not run.unclaimed_error)
+            results = run.again(retried, discovering=UNDECLARED in due or not run.unclaimed_error)
 
 
 @dataclass
@@ -77,7 +77,7 @@ class _Run:
     known: dict[str, MessageTarget] = field(default_factory=dict)  # every table looked at
     taken: dict[str, MessageTarget] = field(default_factory=dict)  # those to bring up to date
     ledgers: list[Ledger] = field(default_factory=list)  # every place that some table has reached
-    scouted: Ledger | None = None  # how far this run has looked for new tables
+    searched: Ledger | None = None  # how far this run has looked for new tables
     runner: Runner = on_threads
     used: engines.Used | None = None
     unclaimed_error: LakehouseError | None = None
@@ -112,7 +112,7 @@ class _Run:
         """Bring some tables to the source's end, and report on all."""
         reloaded, done = [target for target in todo if target.reloading], False
         try:
-            self._advance(todo, scouting=self.routes.discover, last=last or bool(reloaded))
+            self._advance(todo, discovering=self.routes.discover, last=last or bool(reloaded))
             on_threads([target.declare for target in self.taken.values()])
             self._check_gaps()
             done = True
@@ -125,20 +125,20 @@ class _Run:
             raise self.unclaimed_error
         return self._reports(list(self.taken.values()))
 
-    def again(self, retried: list[MessageTarget], *, scouting: bool) -> dict[str, TableResult]:
+    def again(self, retried: list[MessageTarget], *, discovering: bool) -> dict[str, TableResult]:
         """Another round, which reports only on the tables to which something has happened."""
         self._load(retried)
         if self.job.engine == "auto":  # a backlog may have been worth Spark, but a trickle is not
             self.runner, self.used = on_threads, None
-        if self.unclaimed_error and scouting:  # another sync may have taken the tables past the trouble
-            self.scouted, self.ledgers = None, [*self.ledgers, *(it.offset.ledger for it in retried)]
+        if self.unclaimed_error and discovering:  # another sync may have taken the tables past the trouble
+            self.searched, self.ledgers = None, [*self.ledgers, *(it.offset.ledger for it in retried)]
         todo = [target for target in self.taken.values() if not target.result.error]
         before = {name: target.result for name, target in self.taken.items() if target not in retried}
-        if todo or (scouting and self.routes.discover):
+        if todo or (discovering and self.routes.discover):
             try:
-                self._advance(todo, scouting=scouting and self.routes.discover, last=False)
+                self._advance(todo, discovering=discovering and self.routes.discover, last=False)
             except LakehouseError as error:
-                self._stop(Cohort(Ledger(), todo, scouting=True), error)
+                self._stop(Cohort(Ledger(), todo, discovering=True), error)
             self._check_gaps()
         if (
             self.unclaimed_error
@@ -159,7 +159,7 @@ class _Run:
         on_threads([target.catch_up for target in self.taken.values() if target.ahead])
         self.caught_up = time.monotonic()
 
-    def _advance(self, todo: list[MessageTarget], *, scouting: bool, last: bool) -> None:
+    def _advance(self, todo: list[MessageTarget], *, discovering: bool, last: bool) -> None:
         for target in todo if self.source.skips_lost else ():
             if gap := target.offset.head.gap:
                 target.warn(f"Went on despite this: {gap}")
@@ -167,8 +167,8 @@ class _Run:
         for attempt in range(_PASSES):
             # Listed after the offsets are read, so that no offset is ahead of the listing.
             self.listing = self.source.listing()
-            cohorts = self._cohorts(todo, scouting=scouting)
-            self.unclaimed_error = None if scouting else self.unclaimed_error
+            cohorts = self._cohorts(todo, discovering=discovering)
+            self.unclaimed_error = None if discovering else self.unclaimed_error
             self._choose_engine(cohorts)
             for cohort in cohorts:
                 for own in self._settled(cohort):
@@ -239,7 +239,7 @@ class _Run:
         met = self.routes.names(set().union(*(ledger.origins for ledger in self.ledgers)))
         return [self._take(name) for name in met if name not in self.taken and name not in self.job.specs]
 
-    def _cohorts(self, targets: list[MessageTarget], *, scouting: bool) -> list[Cohort]:
+    def _cohorts(self, targets: list[MessageTarget], *, discovering: bool) -> list[Cohort]:
         targets = [target for target in targets if not target.result.error]
         cohorts: list[Cohort] = []
         by_identity: dict[Ledger, Cohort] = {}
@@ -257,9 +257,9 @@ class _Run:
 
         for target, ledger in zip(targets, starting_ledgers(targets, self.ledgers, self.routes), strict=True):
             cohort_at(ledger).members.append(target)
-        if scouting:
+        if discovering:
             furthest = max(self.ledgers, key=lambda ledger: ledger.bytes_read, default=Ledger())
-            cohort_at(self.scouted or furthest).scouting = True
+            cohort_at(self.searched or furthest).discovering = True
         return cohorts
 
     def _choose_engine(self, cohorts: list[Cohort]) -> None:
@@ -275,7 +275,7 @@ class _Run:
         for member in cohort.members:
             if not member.result.error:
                 member.stop(error)
-        if cohort.scouting:
+        if cohort.discovering:
             self.unclaimed_error = error
 
     def _settled(self, cohort: Cohort) -> Iterable[Cohort]:
@@ -285,7 +285,7 @@ class _Run:
 
     def _drain(self, cohort: Cohort) -> None:
         job, source = self.job, self.source
-        while (cohort.members or cohort.scouting) and source.unread(cohort.ledger, self.listing):
+        while (cohort.members or cohort.discovering) and source.unread(cohort.ledger, self.listing):
             scratch = Scratch.create(store_of(job.catalog)) if self.used == "spark" else None
             batch = Batch(
                 job,
@@ -297,15 +297,15 @@ class _Run:
                 cohort.members,
                 self.known.values(),
             )
-            newcomers = None
-            if cohort.scouting:
+            discovery = None
+            if cohort.discovering:
                 taken = frozenset((*self.known, *self.routes.names(cohort.ledger.origins)))
-                newcomers = Newcomers(taken, Wanted(declared_layout(self.routes.default)))
+                discovery = Discovery(taken, KnownSchema(declared_layout(self.routes.default)))
             warnings: list[str] = []
             try:
                 budget = job.batch_bytes or BATCH_BYTES
                 pieces = source.plan(self.listing, cohort.ledger, self.routes, budget, warnings.append)
-                cohort.ledger = batch.run(pieces, newcomers, self._adopt)
+                cohort.ledger = batch.run(pieces, discovery, self._adopt)
             except LakehouseError as error:
                 self._stop(cohort, error)
                 break
@@ -322,6 +322,6 @@ class _Run:
                 cohort.members = [member for member in cohort.members if not member.result.error]
         # One place for each set of source tables is all that new tables and discovery need.
         places = sorted([*self.ledgers, cohort.ledger], key=lambda it: (it.bytes_read, it is cohort.ledger))
-        if cohort.scouting:
-            self.scouted = cohort.ledger
+        if cohort.discovering:
+            self.searched = cohort.ledger
         self.ledgers = list({it.origins: it for it in places}.values())

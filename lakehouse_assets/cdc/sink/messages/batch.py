@@ -11,7 +11,14 @@ from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.sink.messages import epochs
 from lakehouse_assets.cdc.sink.messages.advance import Advance, Rewind, advance, note_dropped, rewinds
 from lakehouse_assets.cdc.sink.messages.offsets import Offset
-from lakehouse_assets.cdc.sink.messages.read_task import Decoded, Newcomers, Part, ReadTask, Share, Wanted
+from lakehouse_assets.cdc.sink.messages.read_task import (
+    Discovery,
+    KnownSchema,
+    Part,
+    ReadResult,
+    ReadTask,
+    TableShare,
+)
 from lakehouse_assets.cdc.sink.messages.target import MessageTarget
 from lakehouse_assets.cdc.sink.messages.write_task import WriteTask
 from lakehouse_assets.cdc.sources.ledger import Ledger, Mark, entries_after
@@ -43,13 +50,13 @@ class Batch:
     others: Collection[
         MessageTarget
     ]  # every table that the sync knows, which may share a member's declaration
-    _known: dict[str, Wanted] = field(default_factory=dict)  # what each member was decoded by
+    _known: dict[str, KnownSchema] = field(default_factory=dict)  # what each member was decoded by
     _tasks: list[ReadTask] = field(default_factory=list)
-    _results: list[Decoded] = field(default_factory=list)
+    _results: list[ReadResult] = field(default_factory=list)
 
-    def run(self, pieces: Plan, newcomers: Newcomers | None, adopt: Callable[[str], MessageTarget]) -> Ledger:
+    def run(self, pieces: Plan, discovery: Discovery | None, adopt: Callable[[str], MessageTarget]) -> Ledger:
         """Apply some pieces, and return the ledger after them. An error that stops every member is raised."""
-        self._read(pieces, newcomers)
+        self._read(pieces, discovery)
         known = {member.name for member in self.members}
         found = dict.fromkeys(name for result in self._results for name in result.shares)
         self.members += [adopt(name) for name in found if name not in known]
@@ -102,18 +109,20 @@ class Batch:
     def _going(self) -> list[MessageTarget]:
         return [member for member in self.members if not member.result.error]
 
-    def _shares(self, member: MessageTarget) -> list[Share]:
+    def _shares(self, member: MessageTarget) -> list[TableShare]:
         return [result.shares[member.name] for result in self._results if member.name in result.shares]
 
     def _parts(self, member: MessageTarget) -> list[Part]:
         return [part for share in self._shares(member) for part in share.parts]
 
-    def _task(self, pieces: Plan, wanted: dict[str, Wanted], newcomers: Newcomers | None) -> list[ReadTask]:
+    def _task(
+        self, pieces: Plan, wanted: dict[str, KnownSchema], discovery: Discovery | None
+    ) -> list[ReadTask]:
         tasks, first = [], 0
         for own in pieces:
             tasks.append(
                 ReadTask(
-                    *(self.source, own, self.job.routes, wanted, newcomers, first, self.scratch),
+                    *(self.source, own, self.job.routes, wanted, discovery, first, self.scratch),
                     rejecting=self.job.rejects is not None,
                     origins=frozenset() if self.source.mutable else self.ledger.origins,
                 )
@@ -121,13 +130,13 @@ class Batch:
             first += len(own)
         return tasks
 
-    def _read(self, pieces: Plan, newcomers: Newcomers | None) -> None:
+    def _read(self, pieces: Plan, discovery: Discovery | None) -> None:
         for member in self.members:
             try:
                 self._known[member.name] = member.wanted()
             except LakehouseError as error:
                 member.stop(error)
-        self._tasks = self._task(pieces, dict(self._known), newcomers)
+        self._tasks = self._task(pieces, dict(self._known), discovery)
         for result in self.runner(self._tasks):
             if result.error:
                 raise result.error
@@ -135,17 +144,17 @@ class Batch:
             if result.readers[-1].cut_short:
                 break
 
-    def _read_again(self, again: dict[int, dict[str, Wanted]]) -> None:
+    def _read_again(self, again: dict[int, dict[str, KnownSchema]]) -> None:
         for at, wanted in again.items():
             self._tasks[at] = replace(self._tasks[at], wanted={**self._tasks[at].wanted, **wanted})
         tasks = [
-            replace(self._tasks[at], pieces=self._as_read(at), wanted=wanted, newcomers=None, cut=False)
+            replace(self._tasks[at], pieces=self._as_read(at), wanted=wanted, discovery=None, cut=False)
             for at, wanted in again.items()
         ]
         for (at, wanted), result in zip(again.items(), self.runner(tasks), strict=True):
             if result.error:
                 raise result.error
-            self._results[at].shares |= {name: result.shares.get(name, Share()) for name in wanted}
+            self._results[at].shares |= {name: result.shares.get(name, TableShare()) for name in wanted}
 
     def _as_read(self, at: int) -> tuple[Piece, ...]:
         """A task's pieces, up to where it was cut short if it was."""
@@ -177,7 +186,7 @@ class Batch:
         met = set(self.ledger.origins)
         for result in self._results:
             for member in self._going():
-                for origin, text in result.shares.get(member.name, Share()).unlogged:
+                for origin, text in result.shares.get(member.name, TableShare()).unlogged:
                     if origin and origin not in met:
                         continue
                     if self.source.skips_lost:
@@ -187,7 +196,7 @@ class Batch:
             met |= result.origins
 
     def _follow_renames(self) -> None:
-        again: dict[int, dict[str, Wanted]] = {}
+        again: dict[int, dict[str, KnownSchema]] = {}
         for member in self._going():
             try:
                 if member.rename([rename for share in self._shares(member) for rename in share.renames]):
@@ -202,7 +211,7 @@ class Batch:
         """One layout for each table with events. Tasks that chose other types decode again with it."""
         for _ in range(_AGREEMENT_PASSES):
             layouts: dict[str, MessageLayout] = {}
-            again: dict[int, dict[str, Wanted]] = {}
+            again: dict[int, dict[str, KnownSchema]] = {}
             for member in self._going():
                 name = member.name
                 if error := next((share.error for share in self._shares(member) if share.error), None):
@@ -211,9 +220,9 @@ class Batch:
                     layout = layouts[name] = _merged([part.layout for part in parts])
                     for at, result in enumerate(self._results):
                         if not all(
-                            _agrees(it.layout, layout) for it in result.shares.get(name, Share()).parts
+                            _agrees(it.layout, layout) for it in result.shares.get(name, TableShare()).parts
                         ):
-                            known = self._tasks[at].wanted_for(name) or Wanted()
+                            known = self._tasks[at].wanted_for(name) or KnownSchema()
                             columns = known.layout.columns | layout.columns
                             agreed = replace(known.layout, key=layout.key, columns=columns)
                             again.setdefault(at, {})[name] = replace(known, layout=agreed)
@@ -239,7 +248,7 @@ class Batch:
         if rewind:  # the rows are committed with the finding, which this table could not make again
             step.head = rewind.noted(step.head, member, skips_lost=self.source.skips_lost)
         member.check_origins(origins, truncating=step.overwrite)
-        known = self._known.get(member.name, Wanted()).layout
+        known = self._known.get(member.name, KnownSchema()).layout
         table = member.prepare(layout, known)
         note_dropped(member, parts, step)
         member.untyped.update(*(part.untyped for part in parts))

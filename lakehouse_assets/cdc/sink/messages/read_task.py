@@ -45,8 +45,8 @@ _STAMPS = (*COLUMNS, order.OP, order.FILE, order.BYTE, order.ARRIVED)
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """A table to decode for."""
+class KnownSchema:
+    """What is known of a table before its messages are decoded."""
 
     layout: MessageLayout = field(default_factory=MessageLayout)
     absent: frozenset[str] = frozenset()  # inputs of computed columns that may be missing, having been seen
@@ -54,11 +54,11 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Newcomers:
+class Discovery:
     """How to decode for every table but those `excepted`, which are known already."""
 
     excepted: frozenset[str]
-    wanted: Wanted
+    wanted: KnownSchema
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Part:
 
 
 @dataclass
-class Share:
+class TableShare:
     """What a task found for one table. With an `error`, only `columns` mean anything."""
 
     parts: list[Part] = field(default_factory=list)
@@ -92,12 +92,12 @@ class Share:
 
 
 @dataclass
-class Decoded:
+class ReadResult:
     """The result of a task. `error` stops every table that reads these pieces."""
 
     readers: list[Reader] = field(default_factory=list)
     origins: set[Origin] = field(default_factory=set)
-    shares: dict[str, Share] = field(default_factory=dict)
+    shares: dict[str, TableShare] = field(default_factory=dict)
     rejects: list[Reject] = field(default_factory=list)  # of no known table
     error: LakehouseError | None = None
 
@@ -143,7 +143,7 @@ class _Block:
 
 @dataclass(frozen=True)
 class ReadTask:
-    """Decodes for the `wanted` tables and for any `newcomers`.
+    """Decodes for the `wanted` tables, and with a `discovery` for any others that it meets.
 
     Events number their pieces from `first`. With a `scratch` they are left there, not returned.
     """
@@ -151,24 +151,24 @@ class ReadTask:
     source: Input
     pieces: tuple[Piece, ...]
     routes: Routes
-    wanted: Mapping[str, Wanted]
-    newcomers: Newcomers | None = None
+    wanted: Mapping[str, KnownSchema]
+    discovery: Discovery | None = None
     first: int = 0
     scratch: Scratch | None = None
     rejecting: bool = False
     origins: frozenset[Origin] = frozenset()  # the source tables of earlier batches
     cut: bool = True  # whether it may stop early, if the pieces hold more than was guessed
 
-    def __call__(self) -> Decoded:
+    def __call__(self) -> ReadResult:
         """Run the task."""
-        result = Decoded([Reader(piece) for piece in self.pieces])
+        result = ReadResult([Reader(piece) for piece in self.pieces])
         try:
             for block in self._blocks(result.readers, lenient=self.rejecting, cut=self.cut):
                 self._note_unlogged(block, result)
                 self._set_aside(block, result)
                 self._decode(block, result)
         except LakehouseError as error:
-            return Decoded(error=error)
+            return ReadResult(error=error)
         if self.scratch:
             shares = result.shares.values()
             spilled = iter(self.scratch.spill([part.events for share in shares for part in share.parts]))
@@ -176,9 +176,9 @@ class ReadTask:
                 share.parts = [replace(part, events=next(spilled)) for part in share.parts]
         return result
 
-    def wanted_for(self, name: str) -> Wanted | None:
+    def wanted_for(self, name: str) -> KnownSchema | None:
         """How to decode for a table, if at all."""
-        new = self.newcomers.wanted if self.newcomers and name not in self.newcomers.excepted else None
+        new = self.discovery.wanted if self.discovery and name not in self.discovery.excepted else None
         return self.wanted.get(name, new)
 
     def stream(self, name: str) -> Iterator[pa.Table]:
@@ -187,9 +187,9 @@ class ReadTask:
         for number, pieces in enumerate(groups):
             task = replace(self, pieces=pieces, first=self.first + number)
             for block in task._blocks([Reader(piece) for piece in pieces], lenient=True, cut=False):
-                result = Decoded()
+                result = ReadResult()
                 task._decode(block, result)
-                share = result.shares.get(name, Share())
+                share = result.shares.get(name, TableShare())
                 if share.error:
                     raise share.error
                 yield from (part.events for part in share.parts)
@@ -225,7 +225,7 @@ class ReadTask:
             )
         raise InvalidInput(text)  # outside the handler, so that no traceback leads to the cause
 
-    def _note_unlogged(self, block: _Block, result: Decoded) -> None:
+    def _note_unlogged(self, block: _Block, result: ReadResult) -> None:
         """Note statements that changed rows, each with its source table unless this task has such rows."""
         parsed = block.parsed
         for row, reason, origin in parsed.unlogged:
@@ -235,11 +235,11 @@ class ReadTask:
             for name in filter(self.wanted_for, self.routes.targets(origin)):
                 if follows_rows or name in self.wanted:
                     text = str(self._placed(block, row, reason, rejectable=False))
-                    result.shares.setdefault(name, Share()).unlogged.append(
+                    result.shares.setdefault(name, TableShare()).unlogged.append(
                         (None if follows_rows else origin, text)
                     )
 
-    def _set_aside(self, block: _Block, result: Decoded) -> None:
+    def _set_aside(self, block: _Block, result: ReadResult) -> None:
         """Deal with what is not a message, or names no table."""
         parsed = block.parsed
         for origin, own in parsed.changes.items():
@@ -267,20 +267,20 @@ class ReadTask:
                 continue
             result.origins.add(owner)
             for name in filter(self.wanted_for, self.routes.targets(owner)):
-                share = result.shares.setdefault(name, Share())
+                share = result.shares.setdefault(name, TableShare())
                 if self.rejecting:
                     share.rejects.append(self._reject(block, row, reason, name))
                 elif not share.error:
                     share.error = self._placed(block, row, reason)
 
-    def _decode(self, block: _Block, result: Decoded) -> None:
+    def _decode(self, block: _Block, result: ReadResult) -> None:
         parsed = block.parsed
         by_table = parsed.by_table(self.routes)
 
-        def shares(origin: Origin) -> list[Share]:  # a statement alone discovers no table
+        def shares(origin: Origin) -> list[TableShare]:  # a statement alone discovers no table
             names = filter(self.wanted_for, self.routes.targets(origin))
             met = (name for name in names if name in self.wanted or name in by_table or name in result.shares)
-            return [result.shares.setdefault(name, Share()) for name in met]
+            return [result.shares.setdefault(name, TableShare()) for name in met]
 
         for origin, warning in dict.fromkeys(parsed.warnings):
             for share in shares(origin):
@@ -291,7 +291,7 @@ class ReadTask:
         for name, own in by_table.items():
             if not (wanted := self.wanted_for(name)):
                 continue
-            share = result.shares.setdefault(name, Share())
+            share = result.shares.setdefault(name, TableShare())
             try:
                 if not share.error:
                     self._decode_table(block, name, own, wanted, share)
@@ -302,7 +302,9 @@ class ReadTask:
             except InvalidInput as error:
                 share.error = error
 
-    def _decode_table(self, block: _Block, name: str, own: list[int], wanted: Wanted, share: Share) -> None:
+    def _decode_table(
+        self, block: _Block, name: str, own: list[int], wanted: KnownSchema, share: TableShare
+    ) -> None:
         parsed, shaping = block.parsed, Shaping(self.routes.spec(name))
         rows, which = block.of_changes[:, own]
         messages = events.picked(parsed.messages, own)
@@ -372,7 +374,7 @@ class ReadTask:
             {self.first + at: self.pieces[at].file for at in np.unique(pieces).tolist()},
         )
 
-    def _mark(self, block: _Block, rows: Ints, share: Share) -> dict[int, tuple[int, int]]:
+    def _mark(self, block: _Block, rows: Ints, share: TableShare) -> dict[int, tuple[int, int]]:
         """Describe the messages that the table has passed, the rejected ones too, and say where they lie."""
         pieces, offsets, _ = block.at(rows)
         numbers, of_rows = np.unique(pieces, return_inverse=True)

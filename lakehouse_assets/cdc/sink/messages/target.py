@@ -13,7 +13,7 @@ from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.sink.messages import renames as stored_renames
 from lakehouse_assets.cdc.sink.messages import retype
 from lakehouse_assets.cdc.sink.messages.offsets import FILES, HEAD, MARKS, Head, Offset, OffsetReader
-from lakehouse_assets.cdc.sink.messages.read_task import Wanted
+from lakehouse_assets.cdc.sink.messages.read_task import KnownSchema
 from lakehouse_assets.cdc.sink.target import Target
 from lakehouse_assets.cdc.sources.ledger import Ledger, Mark, overlaid
 from lakehouse_assets.cdc.spec import Origin, Routes, TableSpec, declared_fields, qualified
@@ -64,11 +64,11 @@ class MessageTarget(Target):
         known = self.offset.marks_of(self.table, paths)
         return {path: self.moved_marks.get(path, known[path]) or Mark() for path in paths}
 
-    def wanted(self) -> Wanted:
+    def wanted(self) -> KnownSchema:
         """What is known of the source's columns. A table that the declaration contradicts is refused."""
         layout, shaping = declared_layout(self.spec), self.shaping
         if self.table is None:
-            return Wanted(replace(layout, renames=self.renames))
+            return KnownSchema(replace(layout, renames=self.renames))
         columns = layout.columns
         schema = definition(self.table)
         tables.check(self.spec, schema)
@@ -84,7 +84,7 @@ class MessageTarget(Target):
         layout = MessageLayout(
             shaping.source_key(schema.primary_key), columns, stored_renames.stored(schema), defaulted
         )
-        return Wanted(layout, frozenset().union(*seen), tuple(schema.partition_by))
+        return KnownSchema(layout, frozenset().union(*seen), tuple(schema.partition_by))
 
     def check_origins(self, origins: Sequence[Origin], *, truncating: bool) -> None:
         """Refuse to mix source tables that only share a name, and to truncate several for one."""

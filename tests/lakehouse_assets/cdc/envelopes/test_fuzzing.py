@@ -7,7 +7,7 @@ import pytest
 
 from lakehouse_assets.cdc import Record, TableSpec
 from lakehouse_assets.cdc.api import make_job
-from lakehouse_assets.cdc.sink.messages.read_task import ReadTask, Wanted
+from lakehouse_assets.cdc.sink.messages.read_task import KnownSchema, ReadTask
 from lakehouse_assets.cdc.sink.messages.target import declared_layout
 from lakehouse_assets.cdc.sources.ledger import Ledger
 from storage_core.errors import LakehouseError
@@ -186,7 +186,7 @@ def attempt(rng, catalog, path, name):
     job = make_job(catalog, source, "ods", {"t": spec}, format=given, source_options=options)
     opened = job.open_input()
     pieces = opened.plan(opened.listing(), Ledger(), job.routes, 2**20, print)[0]
-    wanted = {"t": Wanted(declared_layout(spec))}
+    wanted = {"t": KnownSchema(declared_layout(spec))}
     result = ReadTask(opened, pieces, job.routes, wanted, rejecting=rng.random() < 0.3)()
     errors = [it for it in (result.error, *(share.error for share in result.shares.values())) if it]
     for error in errors:
