@@ -54,6 +54,9 @@ def _sync(
     warehouse: Warehouse,
     database: Database,
     source_option: SourceOptions = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Of CSV, such as cp1252. By default UTF-8.")
+    ] = None,
     table: Annotated[
         list[str] | None,
         repeated("TABLE[=PATTERN]", "Take only these tables, optionally from others' names."),
@@ -97,6 +100,8 @@ def _sync(
         )
     declared.choose(table or [], only=not discovering)
     options = pairs(source_option, "--source-option")
+    if encoding and options.setdefault("csv.encoding", encoding) != encoding:
+        raise typer.BadParameter("the source option csv.encoding says otherwise.", param_hint="--encoding")
 
     from lakehouse_assets.cdc import Discover, TableSpec
     from storage_core import Catalog

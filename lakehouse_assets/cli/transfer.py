@@ -4,6 +4,7 @@ import codecs
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -32,7 +33,7 @@ from lakehouse_assets.cli.table_loop import outcome
 from storage_core.errors import InvalidInput, SnapshotExpired, Unavailable, about
 
 if TYPE_CHECKING:
-    from lakehouse_assets.cdc.envelopes.csv import Style
+    from lakehouse_assets.text.csv_style import CsvStyle
     from storage_core.types.datatypes import Type
 
 
@@ -86,13 +87,13 @@ def import_(
         typer.Option(metavar="WRITER:N", help="Do nothing if this writer has reached N. Makes a retry safe."),
     ] = None,
     date_format: Annotated[
-        list[str] | None, repeated("FORMAT", "For dates that are not ISO 8601, as in %d/%m/%Y.")
+        list[str] | None, repeated("FORMAT", "For dates such as 01/02/2025, as in %d/%m/%Y.")
     ] = None,
     timezone: Annotated[
         str | None, typer.Option(metavar="ZONE", help="That of times which name none.")
     ] = None,
     encoding: Annotated[
-        str | None, typer.Option(metavar="NAME", help="By default UTF-8, or UTF-16 with its mark.")
+        str | None, typer.Option(metavar="NAME", help="Such as cp1252 or utf-16. By default UTF-8.")
     ] = None,
     delimiter: Annotated[
         str | None, typer.Option(metavar="SIGN", help="CSV: a sign, or tab. By default the header tells.")
@@ -131,17 +132,18 @@ def import_(
     written |= {"decimal": decimal, "thousands": thousands}
     how: dict[str, Any] = {"overwrite": overwrite, "where": where, "commit_id": _commit_id(commit_id)}
 
+    from lakehouse_assets.text.dates import DateStyle
     from lakehouse_assets.transfer import files
-    from lakehouse_assets.transfer.importer import Reading, Wanted, import_rows
-    from lakehouse_assets.transfer.moments import Moments
+    from lakehouse_assets.transfer.importer import Declaration, Inputs, import_rows
     from storage_core import Catalog
 
     named = files.expanded(paths, _format(file_format))
     formats = {file.kind.format for file in named}
     style = _style(written, is_csv="csv" in formats)
     _check_encoding(encoding, is_text=formats != {"parquet"})
-    dates, catalog = Moments(date_format or (), arguments.zone(timezone)), Catalog(warehouse)
-    wanted = Wanted(
+    style = replace(style, dates=DateStyle(date_format or (), arguments.zone(timezone)))
+    catalog = Catalog(warehouse)
+    declared = Declaration(
         names(primary_key) or (),
         names(partition_by) or (),
         _types(column),
@@ -152,15 +154,15 @@ def import_(
         raise InvalidInput(f"{name}: its rows are computed from other tables. Import into those.")
     warnings: list[str] = []
     with ExitStack() as scope:
-        sources = [files.source(file, scope) for file in named]
+        sources = [files.opened(file, scope) for file in named]
         if ask and exists:
             consent.ask(f"Replace {f'the rows where {where}' if where else 'all rows'} of {name}?")
         meter = scope.enter_context(working("Reading"))
         excluded = names(exclude_columns) or ()
-        reading = Reading(
-            sources, style, encoding, dates, excluded, warnings.append, meter.show, operation_column
+        inputs = Inputs(
+            sources, style, encoding or "utf-8", excluded, warnings.append, meter.show, operation_column
         )
-        done = import_rows(catalog, name, reading, wanted, **how, dry_run=dry_run)
+        done = import_rows(catalog, name, inputs, declared, **how, dry_run=dry_run)
     if done.replayed:
         warnings.append(f"{name} has reached the commit id {commit_id} before. Nothing was imported.")
     warnings = list(dict.fromkeys(warnings))
@@ -221,7 +223,7 @@ def export(
     from lakehouse_assets.transfer import exporter, files
     from storage_core.engine import plan_scan
 
-    kind, piped = files.Kind.of(path, _format(file_format)), path == files.STANDARD
+    kind, piped = files.FileKind.of(path, _format(file_format)), path == files.STANDARD
     if piped and kind.format == "parquet" and sys.stdout.isatty():
         raise typer.BadParameter(
             "Parquet is not for a terminal. Name a file, or use a pipe.", param_hint="FILE"
@@ -245,7 +247,7 @@ def export(
     if done.blank:
         complain(
             f"warning: only nulls are in {counted(done.blank, 'row')}, which readers of CSV may pass over. "
-            "To keep them, give the same --null TEXT to export and import."
+            "To keep them, import with --null '', or give the same --null TEXT to export and import."
         )
     record = {
         "table": name,
@@ -261,14 +263,14 @@ def _format(given: FileFormat | None) -> Any:
     return given and given.value
 
 
-def _style(flags: Mapping[str, object], *, is_csv: bool) -> "Style":
-    from lakehouse_assets.cdc.envelopes.csv import Style
+def _style(flags: Mapping[str, object], *, is_csv: bool) -> "CsvStyle":
+    from lakehouse_assets.text.csv_style import CsvStyle
 
     given = {flag: value for flag, value in flags.items() if value is not None}
     if given and not is_csv:
         raise typer.BadParameter("it is for CSV files.", param_hint=f"--{next(iter(given))}")
     try:
-        return Style.of(
+        return CsvStyle.of(
             {f"csv.{'columns' if flag == 'header' else flag}": value for flag, value in given.items()}
         )
     except InvalidInput as error:

@@ -1,4 +1,7 @@
-"""Values that arrive as text whatever their type, as in CSV or in a message's key."""
+"""Cells: values that arrive as text whatever their type, as in CSV, a folder's name or a message's key.
+
+This is the one place that guesses a column's type from them.
+"""
 
 import re
 from dataclasses import dataclass, replace
@@ -8,16 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_assets.text import tokens as tk
-from lakehouse_assets.text.columns import BIGINT, Spelled, TypedColumn
+from lakehouse_assets.text.columns import BIGINT, DATES, Spelled, TypedColumn, widest_date
+from lakehouse_assets.text.dates import DateStyle
 from storage_core.types.datatypes import FLOATS, INTEGERS, STRING, TEXTS, Type
 
 NUMBER = r"^-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?$"
+DAY_NUMBERS = "may hold a spreadsheet's day numbers. If so, format it as dates there, and save it again."
 
 _BOOLEAN = Type("BOOLEAN")
 _NUMERIC = (*INTEGERS, *FLOATS, "DECIMAL")
 _SPACES = " \t\xa0\u202f"
 # In a column that is not text, these can mean nothing else.
-MISSING = pa.array(["", "null", "none", "na", "n/a", "#n/a", "\\n"])
+_MISSING = pa.array(["", "null", "none", "na", "n/a", "#n/a", "\\n"])
 _NOT_FINITE = {"nan": '"NaN"', "inf": '"Infinity"', "infinity": '"Infinity"'}
 _NOT_FINITE |= {"-inf": '"-Infinity"', "-infinity": '"-Infinity"'}
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), "true")
@@ -32,7 +37,7 @@ _STYLE = (
 
 
 @dataclass(frozen=True)
-class Figures:
+class NumberStyle:
     """How numbers are written."""
 
     decimal: str = "."
@@ -61,41 +66,74 @@ def quoted(texts: pa.Array) -> pa.Array:
     return pc.replace_with_mask(tokens, escaped, tk.from_raw(texts.filter(escaped).to_pylist()))
 
 
-def respell(name: str, tokens: pa.Array, known: TypedColumn | None, figures: Figures) -> Spelled:
-    """String tokens as those of the column's type. Without one: numbers or booleans if all of them are."""
+def respell(
+    name: str, tokens: pa.Array, known: TypedColumn | None, style: NumberStyle, dates: DateStyle | None = None
+) -> Spelled:
+    """String tokens as those of the column's type.
+
+    Without one they are numbers, booleans or, given `dates`, dates, if all of them are.
+    """
     if tokens.null_count == len(tokens) or (known and known.type.kind in TEXTS and not known.weak):
         return Spelled(tokens, None, known)
     texts = pc.utf8_trim(tk.unquoted(tokens), _SPACES)
     folded = pc.ascii_lower(texts)
-    present = ~tk.mask(pc.is_in(folded, MISSING))
+    present = ~tk.mask(pc.is_in(folded, _MISSING))
     texts, folded, given = (tk.only(it, present) for it in (texts, folded, tokens))
     if known and known.state != "guess":
-        return Spelled(_converted(given, texts, folded, known, figures), None, known)
+        return Spelled(_converted(given, texts, folded, known, style, dates), None, known)
     if texts.null_count == len(texts):
         if known and not known.weak:
             return Spelled(given, None, known)
         return Spelled(tokens, None, known or TypedColumn(name, STRING, textual=True, weak=True))
-    kind, values, warning = _guessed(given, texts, folded, figures)
+    # 20250131 is a number, even if a format reads it.
+    is_number = re.match(NUMBER, texts.drop_null()[0].as_py())
+    if dates and not is_number and (dated := as_dates(name, tokens, texts, known, dates)):
+        return dated
+    kind, values, warning = _guessed(given, texts, folded, style)
     if known is None or known.weak:
         known = TypedColumn(known.name if known else name, kind, textual=True)
     elif not known.textual:
-        return Spelled(_converted(given, texts, folded, known, figures), None, known)
+        return Spelled(_converted(given, texts, folded, known, style, dates), None, known)
     elif kind != (BIGINT if known.type.kind in _NUMERIC else known.type):
         known = replace(known, type=STRING)
     return Spelled(tokens if known.type == STRING else values, None, known, warning and warning.format(name))
 
 
+def as_dates(
+    name: str, tokens: pa.Array, texts: pa.Array, known: TypedColumn | None, dates: DateStyle
+) -> Spelled | None:
+    """The guess for string tokens if their texts are all dates, and the earlier ones were."""
+    earlier = {known.type} if known and not known.weak else set()
+    if known and earlier and not (known.textual and known.type.kind in DATES):
+        return None
+    if (iso := dates.recognized(texts)) is None:
+        return None
+    types, name = dates.types_of(iso) | earlier, known.name if known else name
+    kind = widest_date(types)
+    if kind.kind == "TIMESTAMP_LTZ" and not dates.zone and any(it.kind != kind.kind for it in types):
+        warning = f"Column {name!r} became a STRING, since only some of its times have a zone."
+        return Spelled(tokens, None, TypedColumn(name, STRING, textual=True), warning)
+    return Spelled(quoted(dates.with_zones(iso, kind)), None, TypedColumn(name, kind, textual=True))
+
+
+def are_day_numbers(name: str, cells: pa.Array) -> bool:
+    """Whether a column looks like dates that a spreadsheet has saved as numbers, from 1954 to 2064."""
+    if not re.search(r"date|day|time|[_ ](at|on)$", name, re.IGNORECASE):
+        return False
+    return bool(pc.all(pc.match_substring_regex(cells, r"^[2-5]\d{4}(\.\d+)?$")).as_py())
+
+
 def _guessed(
-    tokens: pa.Array, texts: pa.Array, folded: pa.Array, figures: Figures
+    tokens: pa.Array, texts: pa.Array, folded: pa.Array, style: NumberStyle
 ) -> tuple[Type, pa.Array, str | None]:
     """The type, the tokens in it, and a warning with a place for the column's name."""
     if pc.all(pc.or_kleene(pc.equal(folded, "true"), pc.equal(folded, "false"))).as_py():
         return _BOOLEAN, folded, None
-    numbers = _numbers(texts, folded, figures, declared=False)
+    numbers = _numbers(texts, folded, style, declared=False)
     others = tk.mask(pc.and_(numbers.is_null(), texts.is_valid()))
     some = bool((tk.kinds(numbers) == tk.NUMBER).any())  # "Nan" and "Inf" are also names
     if not others.any():
-        _check_points(tokens, numbers, figures)
+        _check_points(tokens, numbers, style)
         return (BIGINT, numbers, None) if some else (STRING, tokens, None)
 
     def all_like(pattern: str) -> bool:
@@ -118,8 +156,8 @@ def _guessed(
     return STRING, tokens, None
 
 
-def _check_points(tokens: pa.Array, numbers: pa.Array, figures: Figures) -> None:
-    if not (figures.doubtful and (pointed := tk.mask(pc.match_substring(numbers, "."))).any()):
+def _check_points(tokens: pa.Array, numbers: pa.Array, style: NumberStyle) -> None:
+    if not (style.doubtful and (pointed := tk.mask(pc.match_substring(numbers, "."))).any()):
         return
     if pc.all(pc.match_substring_regex(numbers.filter(pointed), r"^-?[1-9]\d{0,2}\.\d{3}$")).as_py():
         row = int(pointed.argmax())
@@ -127,27 +165,34 @@ def _check_points(tokens: pa.Array, numbers: pa.Array, figures: Figures) -> None
 
 
 def _converted(
-    tokens: pa.Array, texts: pa.Array, folded: pa.Array, known: TypedColumn, figures: Figures
+    tokens: pa.Array,
+    texts: pa.Array,
+    folded: pa.Array,
+    known: TypedColumn,
+    style: NumberStyle,
+    dates: DateStyle | None,
 ) -> pa.Array:
     """What does not convert stays text, which reading it then refuses by name."""
     if known.type.kind in _NUMERIC:
-        numbers = _numbers(texts, folded, figures, declared=known.state == "declared")
+        numbers = _numbers(texts, folded, style, declared=known.state == "declared")
         wrong = tk.mask(pc.and_(numbers.is_null(), texts.is_valid()))
         advice = "Mend it, or say how values are written: csv.decimal, csv.thousands, csv.null"
         tk.refuse(tokens, wrong, f"is not a number, but the column is {known.type}. {advice}")
         if known.type.kind in INTEGERS:
-            _check_points(tokens, numbers, figures)
+            _check_points(tokens, numbers, style)
         return numbers
     if known.type == _BOOLEAN:
         return pc.coalesce(_translated(folded, _TRUTHS), tokens)
     if known.type.nested or known.type.kind == "VARIANT":
         return tk.each(texts, _compact, pa.string(), f"is not JSON, but the column is {known.type}")
+    if dates and known.type.kind in DATES:
+        return quoted(dates.with_zones(dates.in_iso(texts), known.type))
     return quoted(texts)
 
 
-def _numbers(texts: pa.Array, folded: pa.Array, figures: Figures, *, declared: bool) -> pa.Array:
+def _numbers(texts: pa.Array, folded: pa.Array, style: NumberStyle, *, declared: bool) -> pa.Array:
     """Number tokens, and null for the rest. 007 and +44 are codes, unless a declaration says otherwise."""
-    plain = figures.plain(texts)
+    plain = style.plain(texts)
     valid = pc.match_substring_regex(plain, NUMBER)
     if pc.all(valid).as_py():
         return plain

@@ -1,5 +1,6 @@
 """Choosing each column's type, from what is declared, what is stored, and what the messages hold."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -9,9 +10,10 @@ import pyarrow.compute as pc
 from lakehouse_assets.text import numbers, values
 from lakehouse_assets.text import tokens as tk
 from lakehouse_assets.text.shapes import Shape
-from storage_core.types.datatypes import FLOATS, INTEGERS, STRING, TEXTS, Type, widens
+from storage_core.types.datatypes import FLOATS, INTEGERS, STRING, TEXTS, TIMESTAMPS, Type, widens
 
 BIGINT, DOUBLE = numbers.BIGINT, Type("DOUBLE")
+DATES = ("DATE", *TIMESTAMPS)
 _INTEGER_DIGITS = dict(zip(INTEGERS, (3, 5, 10, 19), strict=True))
 
 
@@ -78,7 +80,14 @@ def merged(first: TypedColumn, later: TypedColumn) -> TypedColumn:
         return replace(later if first.weak else first, name=first.name)
     if first.type == later.type:
         return first
+    if first.textual and first.type.kind in DATES and later.type.kind in DATES:
+        return replace(first, type=widest_date([first.type, later.type]))
     return replace(first, type=common(first.type, later.type) or (STRING if first.textual else first.type))
+
+
+def widest_date(types: Collection[Type]) -> Type:
+    """Of some types of dates and timestamps, the one that says most: with a time, a zone, and more digits."""
+    return replace(max(types, key=lambda it: it.kind), size=max(it.size for it in types))
 
 
 def common(a: Type, b: Type) -> Type | None:

@@ -20,7 +20,7 @@ _FIRST_LIKELY, _LAST_LIKELY = 3_652, 47_482  # 1980 and 2100
 # What PostgreSQL's JDBC driver and Debezium stand in for the infinities, in timestamps and in dates.
 _INFINITIES = dict.fromkeys((9_223_372_036_825_200_000, -2_147_472_692), "infinity")
 _INFINITIES |= dict.fromkeys((-9_223_372_036_832_400_000, -2_147_472_691), "-infinity")
-_OFF_CALENDAR = (
+OFF_CALENDAR = (
     r"^(-?infinity$|\+?\d{5,}-\d\d-\d\d|-\d{4,}-\d\d-|0000-\d\d-|\d{4}-00-|\d{4}-\d\d-00|\d{4}-\d\d-.* BC$)"
 )
 _CLOCK = re.compile(r"([01]\d|2[0-3]):([0-5]\d)(?::([0-5]\d)(?:\.(\d{1,3})0*)?)?Z?")
@@ -77,7 +77,7 @@ def off_calendar(tokens: pa.Array, shape: Shape | None, to: Type) -> pa.Array:
 
     whole = tk.mask(pc.match_substring_regex(tokens, r"^-?\d{1,19}$"))
     counted = tk.each(tk.only(tokens, whole), text, pa.string(), f"does not fit {to}")
-    return pc.coalesce(counted, tk.only(texts, tk.mask(pc.match_substring_regex(texts, _OFF_CALENDAR))))
+    return pc.coalesce(counted, tk.only(texts, tk.mask(pc.match_substring_regex(texts, OFF_CALENDAR))))
 
 
 def _days(tokens: pa.Array) -> pa.Array:

@@ -5,22 +5,21 @@ import shlex
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import pyarrow as pa
 
+from lakehouse_assets.text.cells import NumberStyle
+from lakehouse_assets.text.csv_style import OPTIONS
+from lakehouse_assets.text.tokens import BadRow
 from storage_core.errors import InvalidInput
 from storage_core.types.datatypes import Field
 
-if TYPE_CHECKING:
-    from lakehouse_assets.text.cells import Figures
-
 Warn = Callable[[str], None]
 
-# The decoders are those of change capture, whose advice is in the terms of a source of messages.
+_OPTION = re.compile(rf"(?:the source options? )?({'|'.join(map(re.escape, OPTIONS))})(=?)")
+# The reader's advice is in the terms of a sync's messages.
 _REWORDED = {
-    "the source options csv.decimal and csv.thousands": "--decimal and --thousands",
-    "csv.decimal, csv.thousands, csv.null": "--decimal, --thousands, --null",
     "Mend the message": "Mend it",
     "Send the value": "Write the value",
     r"\. If it is a decimal in base64.*": "",
@@ -38,7 +37,7 @@ class Block:
     rows: int
     place: Callable[[int], str]  # of a row
     position: int  # about how many of the file's stored bytes have been read
-    figures: "Figures | None" = None  # how CSV writes numbers
+    numbers: NumberStyle | None = None  # how CSV writes numbers
     objects: Sequence[bytes] = ()  # JSON's rows
     fields: Sequence[Field] = ()  # the types that Parquet's columns had in a table
     folders: Collection[str] = ()  # the columns that come from the file's path, and hold text
@@ -49,28 +48,30 @@ class Block:
         """The block as it describes one of its columns."""
         if name not in self.folders:
             return self
-        return replace(self, spelling="text", figures=None, place=lambda _: f"the folder of {self.file}")
+        return replace(self, spelling="text", numbers=None, place=lambda _: f"the folder of {self.file}")
+
+
+def in_flags(text: str) -> str:
+    """A message of the reader, with an import's flags in place of a sync's options."""
+    for theirs, ours in _REWORDED.items():
+        text = re.sub(theirs, ours, text)
+    return _OPTION.sub(lambda it: f"--{it[1][4:].replace('columns', 'header')}{' ' * len(it[2])}", text)
 
 
 @contextmanager
 def located(place: Callable[[int], str], reword: Callable[[str], str] = str) -> Iterator[None]:
     """Report a bad row by its file and line."""
-    from lakehouse_assets.text.tokens import BadRow
-
     try:
         yield
     except BadRow as bad:
-        reason = bad.reason
-        for theirs, ours in _REWORDED.items():
-            reason = re.sub(theirs, ours, reason)
-        raise InvalidInput(f"{place(bad.row)}: {reword(reason)}.") from None
+        raise InvalidInput(f"{place(bad.row)}: {reword(in_flags(bad.reason))}.") from None
 
 
 def located_in(block: Block, column: str) -> AbstractContextManager[None]:
     """The same for a value of one column, with only such advice as can be followed for it."""
 
     def reword(reason: str) -> str:
-        if block.of(column).figures is None:  # the flags are for the cells of a CSV file
+        if block.of(column).numbers is None:  # the flags are for the cells of a CSV file
             reason = re.sub(r"Say how numbers are written, with [^,]*, or d", "D", reason)
             reason = re.sub(r", or say how values are written: .*", "", reason)
         if re.search(r"\b[Dd]eclare ", reason):

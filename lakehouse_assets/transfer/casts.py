@@ -7,12 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.text import cells as texts
-from lakehouse_assets.text import numbers, output, values
+from lakehouse_assets.text import cells, numbers, output, values
 from lakehouse_assets.text import tokens as tk
-from lakehouse_assets.text.columns import TypedColumn
+from lakehouse_assets.text.columns import DATES, TypedColumn
+from lakehouse_assets.text.dates import DateStyle
 from lakehouse_assets.transfer.blocks import Block
-from lakehouse_assets.transfer.moments import Moments
 from storage_core.errors import InvalidInput
 from storage_core.types.datatypes import (
     BINARIES,
@@ -21,17 +20,15 @@ from storage_core.types.datatypes import (
     INTEGERS,
     MAX_LENGTH,
     TEXTS,
-    TIMESTAMPS,
     Type,
     is_any_text,
 )
 from storage_core.write.casts import cast_column
 
 _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_SPACES = " \t\xa0\u202f"
 
 
-def cast(block: Block, name: str, to: Type, dates: Moments) -> pa.Array:
+def cast(block: Block, name: str, to: Type, dates: DateStyle) -> pa.Array:
     """One column of a block."""
     given, to = block.columns[name], BYTES if to.kind == "BLOB" else replace(to, nullable=True)
     if block.spelling == "json":
@@ -39,40 +36,38 @@ def cast(block: Block, name: str, to: Type, dates: Moments) -> pa.Array:
     if pa.types.is_dictionary(given.type):
         given = given.dictionary_decode()
     if block.spelling == "text" or (is_any_text(given.type) and to.kind not in BINARIES):
-        return _from_text(given.cast(pa.string()), to, block.figures or texts.Figures(), dates)
+        return _from_text(given.cast(pa.string()), to, block.numbers or cells.NumberStyle(), dates)
     if to.kind == "TIMESTAMP_LTZ" and pa.types.is_timestamp(given.type) and not given.type.tz:
-        return dates.read(given.cast(pa.string()), to)
+        return _from_text(given.cast(pa.string()), to, cells.NumberStyle(), dates)
     if to.kind in TEXTS and (pa.types.is_primitive(given.type) or pa.types.is_decimal(given.type)):
-        return _from_text(output.texts(given), to, texts.Figures(), dates)
+        return _from_text(output.texts(given), to, cells.NumberStyle(), dates)
     return _from_arrow(given, name, to)
 
 
-def given_texts(cells: pa.Array) -> pa.Array:
-    """Texts without the spaces around them, and null for those that say that there is no value."""
-    trimmed = pc.utf8_trim(cells, _SPACES)
-    return tk.only(trimmed, ~tk.mask(pc.is_in(pc.ascii_lower(trimmed), texts.MISSING)))
-
-
-def _from_text(cells: pa.Array, to: Type, figures: texts.Figures, dates: Moments) -> pa.Array:
+def _from_text(texts: pa.Array, to: Type, style: cells.NumberStyle, dates: DateStyle) -> pa.Array:
     if to.kind in TEXTS and to.size == MAX_LENGTH:
-        return cells
+        return texts
     if to.kind in (*TEXTS, *BINARIES):  # "None" is base64 too
-        return values.read(texts.quoted(cells), None, to)
+        return values.read(cells.quoted(texts), None, to)
     if to.kind == "VARIANT":
-        return values.read(tk.only(cells, ~tk.mask(pc.equal(cells, ""))), None, to)
-    if to.kind in ("DATE", *TIMESTAMPS):
-        return dates.read(given_texts(cells), to)
-    if to.kind in INTEGERS and pc.all(pc.ascii_is_decimal(cells)).as_py():
-        return numbers.integers(cells, to)
-    tokens = texts.respell("", texts.quoted(cells), TypedColumn("", to, "declared"), figures).tokens
-    return values.read(tokens, None, to)
-
-
-def _from_json(tokens: pa.Array, to: Type, dates: Moments) -> pa.Array:
-    is_text = tk.kinds(tokens) == tk.TEXT
-    if to.kind not in ("DATE", *TIMESTAMPS, *INTEGERS, *FLOATS, "DECIMAL", "BOOLEAN") or not is_text.any():
+        return values.read(tk.only(texts, ~tk.mask(pc.equal(texts, ""))), None, to)
+    if to.kind in INTEGERS and pc.all(pc.ascii_is_decimal(texts)).as_py():
+        return numbers.integers(texts, to)
+    tokens = cells.respell("", cells.quoted(texts), TypedColumn("", to, "declared"), style, dates).tokens
+    try:
         return values.read(tokens, None, to)
-    spelled = _from_text(tk.unquoted(tk.only(tokens, is_text)), to, texts.Figures(), dates)
+    except tk.BadRow as bad:
+        if to.kind not in DATES:
+            raise
+        advice = "Mend it, or declare the column with a type that holds it"
+        raise tk.BadRow(bad.row, f"{tk.shown(texts, bad.row)!r} does not fit {to}. {advice}") from None
+
+
+def _from_json(tokens: pa.Array, to: Type, dates: DateStyle) -> pa.Array:
+    is_text = tk.kinds(tokens) == tk.TEXT
+    if to.kind not in (*DATES, *INTEGERS, *FLOATS, "DECIMAL", "BOOLEAN") or not is_text.any():
+        return values.read(tokens, None, to)
+    spelled = _from_text(tk.unquoted(tk.only(tokens, is_text)), to, cells.NumberStyle(), dates)
     return pc.coalesce(spelled, values.read(tk.only(tokens, ~is_text), None, to))
 
 

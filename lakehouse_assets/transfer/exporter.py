@@ -27,7 +27,7 @@ class Exported:
 def export(
     scan: Scan,
     path: str,
-    kind: files.Kind,
+    kind: files.FileKind,
     *,
     overwrite: bool,
     delimiter: str,

@@ -16,6 +16,8 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
+from lakehouse_assets.text import dms
+from lakehouse_assets.text.hive import folder_columns
 from storage_core.errors import AlreadyExists, InvalidInput, LakehouseError, NotFound, Unavailable
 from storage_core.files.store import Store, is_url, open_store
 
@@ -35,7 +37,7 @@ _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
 
 
 @dataclass(frozen=True)
-class Kind:
+class FileKind:
     """What a file's name says of it."""
 
     format: Format
@@ -43,7 +45,7 @@ class Kind:
     suffix: str
 
     @classmethod
-    def of(cls, path: str, given: Format | None, *, listed: bool = False) -> "Kind":
+    def of(cls, path: str, given: Format | None, *, listed: bool = False) -> "FileKind":
         """`given` overrules the name's ending."""
         name = PurePath(path.lower())
         codec = _CODECS.get(name.suffix)
@@ -67,43 +69,42 @@ class Kind:
 
 
 @dataclass(frozen=True)
-class Source:
+class InputFile:
     """A file that can be read more than once. `open` gives its bytes as they are stored."""
 
     name: str
-    kind: Kind
+    kind: FileKind
     size: int
     open: Callable[[], pa.NativeFile]
     folders: dict[str, str | None]  # the columns that its path holds
 
 
 @dataclass(frozen=True)
-class Named:
+class InputPath:
     """A file to import, and the folder that was named for it, or itself. A listed one has a `store`."""
 
     path: str
     root: str
-    kind: Kind
+    kind: FileKind
     store: Store | None = None
     size: int = 0
 
 
-def expanded(paths: Sequence[str], given: Format | None) -> list[Named]:
+def expanded(paths: Sequence[str], given: Format | None) -> list[InputPath]:
     """The files in the order given, but DMS's in their own. A folder stands for the files below it."""
     from lakehouse_assets.cdc.sources.files.lister import list_files, natural
-    from lakehouse_assets.text import dms
 
     found = []
     for path in paths:
         with translated("read", path):
             if not (is_url(path) or (path != STANDARD and Path(path).is_dir())):
-                found.append(Named(path, path, Kind.of(path, given)))
+                found.append(InputPath(path, path, FileKind.of(path, given)))
                 continue
         store = open_store(path)
         if not (listed := list_files(store)):
             raise NotFound(f"There is no file {store.root}, and none below it.")
         found += [
-            Named(it, store.root, Kind.of(it, given, listed=True), store, listed[it].size)
+            InputPath(it, store.root, FileKind.of(it, given, listed=True), store, listed[it].size)
             for it in sorted(listed, key=natural)
         ]
     if twice := [path for path, count in Counter(_whole(it.path) for it in found).items() if count > 1]:
@@ -111,14 +112,12 @@ def expanded(paths: Sequence[str], given: Format | None) -> list[Named]:
     return sorted(found, key=lambda it: dms.position(it.path))
 
 
-def source(named: Named, scope: ExitStack) -> Source:
+def opened(named: InputPath, scope: ExitStack) -> InputFile:
     """A file to import. A pipe is copied to the temporary folder, for as long as `scope` lasts."""
-    from lakehouse_assets.text.hive import folder_columns
-
     path, kind = named.path, named.kind
     folders = folder_columns(_whole(path), _whole(named.root))
     if named.store and is_url(path):
-        return Source(path, kind, named.size, partial(named.store.open, path, named.size), folders)
+        return InputFile(path, kind, named.size, partial(named.store.open, path, named.size), folders)
     name = "standard input" if path == STANDARD else path
     with translated("read", name):
         with nullcontext(sys.stdin.buffer) if path == STANDARD else Path(path).open("rb") as stream:
@@ -126,7 +125,9 @@ def source(named: Named, scope: ExitStack) -> Source:
                 path = f"{scope.enter_context(tempfile.TemporaryDirectory(prefix='lakehouse-'))}/input"
                 with Path(path).open("wb") as copy:
                     shutil.copyfileobj(stream, copy)
-        return Source(name, kind, Path(path).stat().st_size, partial(pa.OSFile, os.fsencode(path)), folders)
+        return InputFile(
+            name, kind, Path(path).stat().st_size, partial(pa.OSFile, os.fsencode(path)), folders
+        )
 
 
 def _whole(path: str) -> str:

@@ -12,20 +12,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.envelopes.csv import Style
 from lakehouse_assets.cdc.envelopes.placed import NONE
 from lakehouse_assets.cdc.sink import exclusions
 from lakehouse_assets.cdc.spec import TableSpec, excludes
 from lakehouse_assets.text import cells, dms, hive
 from lakehouse_assets.text import tokens as tk
+from lakehouse_assets.text.csv_style import CsvStyle
 from lakehouse_assets.transfer.blocks import Block, Warn, located, located_in
 from lakehouse_assets.transfer.casts import cast, unnamed
-from lakehouse_assets.transfer.delimited import read_csv
-from lakehouse_assets.transfer.documents import read_json
-from lakehouse_assets.transfer.files import Source, Watcher
+from lakehouse_assets.transfer.files import InputFile, Watcher
 from lakehouse_assets.transfer.inference import guess_fields
-from lakehouse_assets.transfer.moments import Moments
 from lakehouse_assets.transfer.parquet import read_parquet
+from lakehouse_assets.transfer.readers import read_csv, read_json
 from storage_core import (
     AlreadyExists,
     Catalog,
@@ -47,7 +45,7 @@ from storage_core.write.conform import conformed
 
 
 @dataclass(frozen=True)
-class Wanted:
+class Declaration:
     """What a new table is made with, and what an existing one must already have."""
 
     primary_key: Sequence[str] = ()
@@ -68,13 +66,12 @@ class Imported:
 
 
 @dataclass
-class Reading:
+class Inputs:
     """Files, and how they are written."""
 
-    files: Sequence[Source]
-    style: Style
-    encoding: str | None
-    dates: Moments
+    files: Sequence[InputFile]
+    style: CsvStyle
+    encoding: str
     excluded: Sequence[str]
     warn: Warn
     watch: Watcher
@@ -126,7 +123,7 @@ class Reading:
         ]:
             self.warn(f"No file has these columns, so they get no value: {', '.join(absent)}.")
 
-    def _read(self, file: Source, *, for_types: bool) -> Iterator[Block]:
+    def _read(self, file: InputFile, *, for_types: bool) -> Iterator[Block]:
         if file.kind.format == "csv":
             return read_csv(file, self.style, self.encoding, self.warn)
         if file.kind.format == "json":
@@ -171,7 +168,7 @@ class Reading:
                 )
                 raise InvalidInput(f"{first}: {problem}")
             with located_in(block, name):
-                columns[own.name] = cast(block.of(name), name, own.type, self.dates)
+                columns[own.name] = cast(block.of(name), name, own.type, self.style.dates)
             if own.default is not None and block.of(name).spelling == "json":
                 lacking[own.name] = unnamed(block, name)
         keyless = block.operation and not schema.primary_key
@@ -223,8 +220,8 @@ def _by_loose_name(fields: Sequence[Field]) -> dict[str, Field]:
 def import_rows(
     catalog: Catalog,
     name: str,
-    reading: Reading,
-    wanted: Wanted,
+    inputs: Inputs,
+    declared: Declaration,
     *,
     overwrite: bool,
     where: str | None,
@@ -235,14 +232,14 @@ def import_rows(
     table = catalog.table(name) if catalog.has_table(name) else None
     created = table is None
     with about(name):
-        schema = _checked(definition(table), wanted) if table else _guessed(reading, wanted)
+        schema = _checked(definition(table), declared) if table else _guessed(inputs, declared)
         if dry_run:
             partition_filter(where, schema)
             if table and plan_write(table, commit_id=commit_id).replayed:
                 return Imported(schema, created, replayed=True)
-            for _ in conformed(reading.batches(schema, "Checking", overwrite=overwrite), schema):
+            for _ in conformed(inputs.batches(schema, "Checking", overwrite=overwrite), schema):
                 pass
-            return Imported(schema, created, reading.rows)
+            return Imported(schema, created, inputs.rows)
     try:  # around the creation too, since an interrupt may come when the table is there but not returned
         try:
             table = table or catalog.create_table(
@@ -250,14 +247,14 @@ def import_rows(
                 schema.fields,
                 primary_key=schema.primary_key,
                 partition_by=schema.partition_by,
-                options=wanted.options,
+                options=declared.options,
             )
         except AlreadyExists:  # another import came first
             created = False
             table = catalog.table(name)
             with about(name):
-                _checked(definition(table), wanted)
-        return replace(_write(table, reading, overwrite, where, commit_id), created=created)
+                _checked(definition(table), declared)
+        return replace(_write(table, inputs, overwrite, where, commit_id), created=created)
     except CommitUnknown:
         raise
     except BaseException:
@@ -268,13 +265,13 @@ def import_rows(
 
 
 def _write(
-    table: Table, reading: Reading, overwrite: bool, where: str | None, commit_id: tuple[str, int] | None
+    table: Table, inputs: Inputs, overwrite: bool, where: str | None, commit_id: tuple[str, int] | None
 ) -> Imported:
     plan = plan_write(table, overwrite=overwrite, where=where, commit_id=commit_id)
     staged = (
-        [] if plan.replayed else [plan.run(reading.batches(plan.schema, "Importing", overwrite=overwrite))]
+        [] if plan.replayed else [plan.run(inputs.batches(plan.schema, "Importing", overwrite=overwrite))]
     )
-    reading.watch("Committing", 0, None)
+    inputs.watch("Committing", 0, None)
     try:
         commit = commit_write(table, plan, staged)
     except CommitConflict:
@@ -282,42 +279,45 @@ def _write(
         raise
     if not commit.committed:
         plan.abort(staged)
-    replayed = plan.replayed or bool(commit_id and reading.rows and not commit.committed)
-    return Imported(plan.schema, False, 0 if replayed else reading.rows, commit, replayed)
+    replayed = plan.replayed or bool(commit_id and inputs.rows and not commit.committed)
+    return Imported(plan.schema, False, 0 if replayed else inputs.rows, commit, replayed)
 
 
-def _guessed(reading: Reading, wanted: Wanted) -> TableSchema:
+def _guessed(inputs: Inputs, declared: Declaration) -> TableSchema:
     fields = guess_fields(
-        lambda: reading.blocks("Finding the types", for_types=True), wanted.types, reading.dates, reading.warn
+        lambda: inputs.blocks("Finding the types", for_types=True),
+        declared.types,
+        inputs.style.dates,
+        inputs.warn,
     )
     if not fields:
         raise InvalidInput("the files are empty, so there are no columns to make a table of.")
     spelled = {it.name.casefold(): it.name for it in fields}
     key, partitions = (
         [spelled.get(name.casefold(), name) for name in names]
-        for names in (wanted.primary_key, wanted.partition_by)
+        for names in (declared.primary_key, declared.partition_by)
     )
-    return new_schema(fields, key, partitions, wanted.options, None)
+    return new_schema(fields, key, partitions, declared.options, None)
 
 
-def _checked(schema: TableSchema, wanted: Wanted) -> TableSchema:
+def _checked(schema: TableSchema, declared: Declaration) -> TableSchema:
     """The same command may run again, so flags that agree with the table are in order."""
 
     def refuse(flag: str, has: object) -> InvalidInput:
         return InvalidInput(f"the table exists, and has {has}. Leave {flag} out, or import into a new table.")
 
     for flag, what, given, own in (
-        ("--primary-key", "primary key", wanted.primary_key, schema.primary_key),
-        ("--partition-by", "partition columns", wanted.partition_by, schema.partition_by),
+        ("--primary-key", "primary key", declared.primary_key, schema.primary_key),
+        ("--partition-by", "partition columns", declared.partition_by, schema.partition_by),
     ):
         if given and list(map(str.casefold, given)) != list(map(str.casefold, own)):
             raise refuse(flag, f"the {what} {','.join(own)}" if own else f"no {what}")
     types = {it.name.casefold(): replace(it.type, nullable=True) for it in schema.fields}
-    for name, kind in wanted.types.items():
+    for name, kind in declared.types.items():
         found = types.get(name.casefold())
         if str(found) != str(replace(kind, nullable=True)):
             raise refuse("--column", f"{name} as {found}" if found else f"no column {name}")
-    for key, value in Options(dict(wanted.options)).raw.items():
+    for key, value in Options(dict(declared.options)).raw.items():
         if schema.options.raw.get(key) != value:
             raise refuse(
                 "--option", f"{key}={schema.options.raw[key]}" if key in schema.options.raw else f"no {key}"

@@ -1,33 +1,25 @@
 """The columns of a new table, from every value in the files."""
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.envelopes import csv
-from lakehouse_assets.text import cells as texts
-from lakehouse_assets.text import columns, numbers
+from lakehouse_assets.text import cells, columns, numbers
 from lakehouse_assets.text import tokens as tk
-from lakehouse_assets.transfer import moments
+from lakehouse_assets.text.columns import DATES, Spelled, TypedColumn
+from lakehouse_assets.text.dates import DateStyle
 from lakehouse_assets.transfer.blocks import Block, Warn, located_in
-from lakehouse_assets.transfer.casts import given_texts
 from storage_core.errors import InvalidInput, suggest
 from storage_core.format.schema import ROW_KIND
 from storage_core.types.datatypes import STRING, VARIANT, Field, Type
 
-_KINDS = {"BOOLEAN": tk.BOOLEAN, "VARCHAR": tk.TEXT}
-_STYLES = {
-    "DATE": f"^{moments.DAY}$",
-    "TIMESTAMP": f"^{moments.DAY}{moments.CLOCK}$",
-    "TIMESTAMP_LTZ": f"^{moments.DAY}{moments.CLOCK}{moments.ZONE}$",
-}
+_KINDS = {"BOOLEAN": tk.BOOLEAN, **dict.fromkeys(("VARCHAR", *DATES), tk.TEXT)}
 
 
 def guess_fields(
-    blocks: Callable[[], Iterator[Block]], declared: Mapping[str, Type], dates: moments.Moments, warn: Warn
+    blocks: Callable[[], Iterator[Block]], declared: Mapping[str, Type], dates: DateStyle, warn: Warn
 ) -> tuple[Field, ...]:
     """The columns in the order of their first appearance. `blocks` reads the files from their start."""
     guesses: dict[str, _Guess] = {}
@@ -54,15 +46,10 @@ def guess_fields(
 @dataclass
 class _Guess:
     name: str
-    dates: moments.Moments
+    dates: DateStyle
     warn: Warn
-    known: columns.TypedColumn | None = None
+    known: TypedColumn | None = None
     described: Field | None = None
-    styles: set[str] | None = dataclasses.field(
-        default_factory=set
-    )  # of its dates. None once any value is no date
-    digits: int = 6
-    foreign: str | None = None  # the first date in another style, and its place
     disguised: bool | None = None  # whether every value looks like one of another type. None before any
 
     def take(self, block: Block, name: str, values: pa.Array) -> bool:
@@ -74,14 +61,8 @@ class _Guess:
         if block.spelling == "json":
             self._json(values)
         else:
-            spelled = texts.respell(name, texts.quoted(values), self.known, block.figures or texts.Figures())
-            self.known = columns.choose(name, spelled.tokens, None, spelled.known)
-            if spelled.warning:
-                self.warn(spelled.warning)
-        if self.known and self.known.type != STRING:
-            self.styles = None
-        elif self.styles is not None and values.null_count < len(values):
-            self._dated(given_texts(values) if block.spelling == "text" else tk.unquoted(values), block)
+            style = block.numbers or cells.NumberStyle()
+            self._widen(cells.respell(name, cells.quoted(values), self.known, style, self.dates))
         if self.disguised is not False and values.null_count < len(values):
             self.disguised = self._is_disguised(block, values)
         # A DOUBLE does not hold every BIGINT, nor does a DECIMAL every DOUBLE.
@@ -92,11 +73,6 @@ class _Guess:
         if self.known is None or self.known.weak:
             self.warn(f"Column {self.name!r} has no values, and became a STRING. --column declares a type.")
             return Field(-1, self.name, STRING)
-        if self.styles is not None and self.foreign:
-            raise InvalidInput(
-                f"{self.foreign} is a date, but not in ISO 8601. {moments.ADVICE}, or keep it as text with "
-                f"--column {self.name}=STRING."
-            )
         kind = self.known.type
         if self.disguised and kind == STRING:
             self.warn(
@@ -104,23 +80,20 @@ class _Guess:
                 "--column declares a type."
             )
         elif self.disguised:
-            self.warn(f"Column {self.name!r} became a {kind}, but {csv.DAY_NUMBERS}")
-        if self.styles == {"DATE"}:
-            kind = Type("DATE")
-        elif self.styles in ({"TIMESTAMP"}, {"DATE", "TIMESTAMP"}, {"TIMESTAMP_LTZ"}):
-            kind = Type(max(self.styles or ()), size=self.digits)
-        elif self.styles and self.dates.zone:
-            kind = Type("TIMESTAMP_LTZ", size=self.digits)
-        elif self.styles:
-            self.warn(f"Column {self.name!r} became a STRING, since only some of its times have a zone.")
+            self.warn(f"Column {self.name!r} became a {kind}, but {cells.DAY_NUMBERS}")
         if kind.kind == "TIMESTAMP" and self.dates.zone:
             kind = replace(kind, kind="TIMESTAMP_LTZ")
         return Field(-1, self.name, kind, self.described.description if self.described else None)
 
+    def _widen(self, spelled: Spelled) -> None:
+        self.known = columns.choose(self.name, spelled.tokens, None, spelled.known)
+        if spelled.warning:
+            self.warn(spelled.warning)
+
     def _is_disguised(self, block: Block, values: pa.Array) -> bool:
         if block.spelling != "json":
-            return csv.are_day_numbers(self.name, values)
-        return bool(pc.all(pc.match_substring_regex(values, f'^"{texts.NUMBER[1:-1]}"$')).as_py())
+            return cells.are_day_numbers(self.name, values)
+        return bool(pc.all(pc.match_substring_regex(values, f'^"{cells.NUMBER[1:-1]}"$')).as_py())
 
     def _typed(self, block: Block, name: str, arrow: pa.DataType) -> None:
         if pa.types.is_null(arrow):
@@ -134,16 +107,12 @@ class _Guess:
             raise tk.BadRow(
                 0, f"it is {given} here, and not in an earlier file. Declare the column as STRING"
             )
-        self.known, self.described, self.styles = (
-            columns.TypedColumn(name, kind),
-            self.described or field,
-            None,
-        )
+        self.known, self.described = TypedColumn(name, kind), self.described or field
 
     def _json(self, tokens: pa.Array) -> None:
         kinds = tk.kinds(tokens)
         if (kinds >= tk.OBJECT).any() or (self.known and self.known.type == VARIANT):
-            self.known = columns.TypedColumn(self.name, VARIANT)
+            self.known = TypedColumn(self.name, VARIANT)
             return
         if (kinds == tk.NUMBER).any() or (self.known and self.known.type.kind not in _KINDS):
             kinds[tk.mask(pc.is_in(tokens, numbers.NOT_FINITE))] = tk.NUMBER
@@ -158,23 +127,10 @@ class _Guess:
                 f"is {tk.KIND_NAMES[kinds[odd.argmax()]]}, but an earlier value is {tk.KIND_NAMES[usual]}. "
                 "Mend it, or declare the column as STRING or VARIANT",
             )
-        self.known = columns.choose(
-            self.name, tokens, None, None if self.known and self.known.weak else self.known
-        )
-
-    def _dated(self, cells: pa.Array, block: Block) -> None:
-        # Most text is no date, which its first value shows.
-        for some in (cells.drop_null()[:1], cells):
-            spelled = self.dates.in_iso(some)
-            if not pc.all(pc.match_substring_regex(spelled, moments.ANY_STYLE), min_count=0).as_py():
-                self.styles = None
+        known = None if self.known and self.known.weak else self.known
+        if usual == tk.TEXT:
+            if dated := cells.as_dates(self.name, tokens, tk.unquoted(tokens), known, self.dates):
+                self._widen(dated)
                 return
-        left = tk.mask(spelled.is_valid())
-        for style, pattern in _STYLES.items():
-            if left.any() and (fits := tk.mask(pc.match_substring_regex(spelled, pattern))).any():
-                self.styles, left = {*(self.styles or ()), style}, left & ~fits
-        if pc.any(pc.match_substring_regex(spelled, r"\.\d{6}0*[1-9]")).as_py():
-            self.digits = 9
-        if left.any() and self.foreign is None:
-            row = int(left.argmax())
-            self.foreign = f"{block.place(row)}: column {self.name!r}: {tk.shown(cells, row)!r}"
+            known = None if known and known.textual else known  # the earlier values were dates
+        self._widen(Spelled(tokens, None, known))

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lakehouse_assets.transfer.blocks import Block
-from lakehouse_assets.transfer.files import Source, translated
+from lakehouse_assets.transfer.files import InputFile, translated
 from storage_core.errors import InvalidInput
 from storage_core.read.blocks import gathered
 from storage_core.types.datatypes import Field, field_from_arrow, is_any_binary
@@ -44,7 +44,7 @@ def write_parquet(sink: pa.NativeFile, fields: Sequence[Field], batches: Iterabl
     writer.close()
 
 
-def read_parquet(file: Source) -> Iterator[Block]:
+def read_parquet(file: InputFile) -> Iterator[Block]:
     """The file's rows, after a block that has none."""
     try:
         with translated("read", file.name), file.open() as stored:
@@ -60,7 +60,7 @@ def read_parquet(file: Source) -> Iterator[Block]:
         raise InvalidInput(f"{file.name} cannot be read as Parquet: {str(error).rstrip('.')}.") from None
 
 
-def _blocks(file: Source, opened: pq.ParquetFile) -> Iterator[Block]:
+def _blocks(file: InputFile, opened: pq.ParquetFile) -> Iterator[Block]:
     schema, metadata = opened.schema_arrow, opened.metadata
     if len(set(schema.names)) < len(schema.names):
         raise InvalidInput(f"{file.name} has two columns of one name.")

@@ -10,10 +10,14 @@ from lakehouse_assets.cdc.envelopes.bson import Bson
 from lakehouse_assets.cdc.envelopes.canal import Canal
 from lakehouse_assets.cdc.envelopes.debezium import Debezium
 from lakehouse_assets.cdc.envelopes.maxwell import Maxwell
-from lakehouse_assets.cdc.envelopes.parser import BOM, Parser, apparent_format
+from lakehouse_assets.cdc.envelopes.parser import Parser, apparent_format
 from lakehouse_assets.cdc.envelopes.plain import Json
 from lakehouse_assets.cdc.envelopes.plugged import Plugged
 from lakehouse_assets.cdc.plugins import Format
+from lakehouse_assets.text import csv_style
+from lakehouse_assets.text.csv_header import field_count, likely_delimiter
+from lakehouse_assets.text.csv_style import CsvStyle
+from lakehouse_assets.text.lines import BOM
 from storage_core.errors import InvalidInput, Unsupported, suggest
 
 SAMPLE = 200  # so many messages decide
@@ -46,11 +50,11 @@ def check_format(given: object) -> None:
 class Formats:
     """What the caller said of the format. `given` is empty if it is to be detected."""
 
-    OPTIONS: ClassVar[tuple[str, ...]] = (*csv.OPTIONS, placed.OPTION)
+    OPTIONS: ClassVar[tuple[str, ...]] = (*csv_style.OPTIONS, placed.OPTION)
 
     given: str = ""
     own: Format | None = None
-    style: csv.Style = field(default_factory=csv.Style)
+    style: CsvStyle = field(default_factory=CsvStyle)
     operation: str = ""
 
     @classmethod
@@ -61,10 +65,10 @@ class Formats:
             if name not in cls.OPTIONS and (alone or name.startswith(("csv.", "operation"))):
                 raise InvalidInput(f"There is no source option {name!r}. {suggest(name, cls.OPTIONS)}")
         operation = str(options.get(placed.OPTION, ""))
-        if styled := [name for name in options if name in csv.OPTIONS]:
+        if styled := [name for name in options if name in csv_style.OPTIONS]:
             if given not in (None, csv.Csv.name):
                 raise InvalidInput(f"The option {styled[0]} is for the format csv. Remove one of the two.")
-            return cls(csv.Csv.name, style=csv.Style.of(options), operation=operation)
+            return cls(csv.Csv.name, style=CsvStyle.of(options), operation=operation)
         if isinstance(given, str | None):
             return cls(given or "", operation=operation)
         return cls(Plugged.name, given, operation=operation)
@@ -72,7 +76,8 @@ class Formats:
     def parser(self, name: str) -> Parser:
         """The parser of a piece's format. While that is unknown, Debezium's says what is wrong."""
         if name in PLAIN:
-            return placed.Placed(Json() if name == Json.name else csv.Csv(self.style), self.operation)
+            rows = Json() if name == Json.name else csv.Csv(self.style)
+            return placed.Placed(rows, self.operation, self.style.dates)
         if name and self.operation:
             raise InvalidInput(f"the option {placed.OPTION} is for plain rows, not for {name}. Remove it.")
         if name == Plugged.name and self.own:
@@ -99,6 +104,5 @@ def looks_like_csv(sample: Sequence[bytes]) -> bool:
     first = [line.removeprefix(BOM) for line in sample if line.strip()][:2]
     if len(first) < 2 or first[0].lstrip().startswith((b"{", b"[")):
         return False
-    sign = csv.likely_delimiter(first[0]).encode()
-    header, row = (re.sub(rb'"[^"]*"', b"", line).count(sign) for line in first)
-    return 0 < header == row
+    header, row = (field_count(line, likely_delimiter(first[0])) for line in first)
+    return 1 < header == row

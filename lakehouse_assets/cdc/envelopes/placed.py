@@ -17,6 +17,7 @@ from lakehouse_assets.cdc.spec import Origin
 from lakehouse_assets.text import cells, dms, hive
 from lakehouse_assets.text import tokens as tk
 from lakehouse_assets.text.columns import Spelled, TypedColumn
+from lakehouse_assets.text.dates import DateStyle
 from lakehouse_assets.text.shapes import Shape
 from storage_core.errors import suggest
 
@@ -35,9 +36,9 @@ class _Place(NamedTuple):
 class Placed(Parser):
     """Wraps the parser of JSON or CSV rows. `operation` is the declared column of operations, if any."""
 
-    def __init__(self, rows: Parser, operation: str) -> None:
+    def __init__(self, rows: Parser, operation: str, dates: DateStyle) -> None:
         self.rows, self.operation = rows, operation
-        self.name, self.dialect = rows.name, _Rows(rows.dialect)
+        self.name, self.dialect = rows.name, _Rows(rows.dialect, dates)
 
     def parse(self, records: Records, known: Collection[Origin]) -> Parsed:
         """The changes of some records, whose schema then begins with their place."""
@@ -61,6 +62,7 @@ class Placed(Parser):
 @dataclass(frozen=True)
 class _Rows(plain.Rows):
     rows: Dialect
+    dates: DateStyle  # of the folders' values
 
     def shapes(self, schema: bytes) -> dict[str, Shape]:
         place, own = _unpacked(schema)
@@ -91,8 +93,10 @@ class _Rows(plain.Rows):
             return self.rows.respell(own, name, tokens, shape, known)
         if known and known.stored:  # month=01 is a number, if an earlier folder has made the column one
             declared = replace(known, state="declared")
-            return cells.respell(name, tokens, declared, cells.Figures())._replace(known=known)
-        return cells.respell(name, tokens, known, cells.Figures())
+            return cells.respell(name, tokens, declared, cells.NumberStyle(), self.dates)._replace(
+                known=known
+            )
+        return cells.respell(name, tokens, known, cells.NumberStyle(), self.dates)
 
 
 def _token(value: str | None) -> pa.Scalar:

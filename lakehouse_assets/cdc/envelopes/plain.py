@@ -70,7 +70,7 @@ class Rows(Dialect):
         """A bare key takes its column's type."""
         if schema != BARE_KEY:
             return Spelled(tokens, shape, known)
-        spelled = cells.respell(name, tokens, known, cells.Figures())
+        spelled = cells.respell(name, tokens, known, cells.NumberStyle())
         if known is None and spelled.known:
             return spelled._replace(known=TypedColumn(name, spelled.known.type, textual=True, weak=True))
         return spelled

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-DAY = dt.date(2025, 1, 31)
+DAY, SECOND = dt.date(2025, 1, 31), dt.date(2025, 1, 2)
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def attempt(cli, tmp_path, monkeypatch):
         ({"a.csv": "a\n1\n$5"}, None, "--column a=TYPE", "--column a=STRING", ["1", "$5"]),
         ({"a.csv": 'a b\n"1,5"'}, None, "--column 'a b=TYPE'", "--column 'a b=STRING'", ["1,5"]),
         ({"a.csv": "a\n" + "9" * 50}, None, "or DOUBLE", "--column a=DOUBLE", [1e50]),
-        ({"a.csv": "a\n31/01/2025"}, None, "--date-format %d/%m/%Y", "--date-format %d/%m/%Y", [DAY]),
+        ({"a.csv": "a\n02/01/2025"}, None, "--date-format %d/%m/%Y", "--date-format %d/%m/%Y", [SECOND]),
         ({"a.csv": "a\n2025-02-30"}, None, "--column a=TYPE", "--column a=STRING", ["2025-02-30"]),
         ({"a.csv": "Title\na;b\n1;2"}, None, "--skip", "--skip 1", [1]),
         ({"a.csv": "a\nx;y"}, None, "--delimiter", "--delimiter ,", ["x;y"]),

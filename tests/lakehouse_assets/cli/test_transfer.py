@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lakehouse_assets.transfer import charset
+from lakehouse_assets.transfer import readers
 from storage_core import Catalog, variant
 from storage_core.engine import definition
 
@@ -102,7 +102,7 @@ def test_every_type_comes_back_as_it_was(cli, catalog, monkeypatch, name):
     table.write(pa.table(given))
     if "parquet" not in name:
         catalog.create_table("db.back", columns)
-        monkeypatch.setattr(charset, "CHUNK_BYTES", 1000)
+        monkeypatch.setattr(readers, "CHUNK_BYTES", 1000)
 
     assert cli("export", "db.all", name, *JSON).rows[0]["rows"] == count
     done = cli("import", "db.back", name, *JSON)
@@ -143,7 +143,7 @@ OBJECTS = json.loads(json.dumps(ROWS, default=str))
         (CLEAN, []),
         (CLEAN.replace("\n", "\r").rstrip(), []),
         (("\ufeff" + CLEAN.replace("\n", ",\r\n") + ",,,,,\r\n\r\n\x1a"), []),
-        (CLEAN.encode("utf-16"), []),
+        (CLEAN.encode("utf-16"), ["--encoding", "utf-16"]),
         ("sep=|\n" + CLEAN.replace(",", "|").replace("| K", ", K"), []),
         (CLEAN.replace(",", ", ").replace(",  K", ", K"), []),
         (CLEAN.replace("\n2", "\n  \nid,name,zip,amount,day\n2"), []),
@@ -171,7 +171,7 @@ def test_a_file_however_it_was_saved(load, content, flags):
         ("a;b\n1;1.200\n", "may have a point for thousands"),
         (
             "a,d\n1,2025-01-31\n2,01/02/2025\n",
-            "line 3: column 'd': '01/02/2025' is a date, but not in ISO 8601",
+            "line 3: column 'd': '01/02/2025' is ambiguous",
         ),
         ("a,d\n1,2025-02-30\n", "line 2: column 'd': '2025-02-30' does not fit DATE"),
         ("Orders\n" + CLEAN, "--skip"),
@@ -181,7 +181,7 @@ def test_a_file_however_it_was_saved(load, content, flags):
         ('a,b\n"x\ny",1\n2\n', "line 4: the row has 1 fields"),
         ('a,b\n1,2\n3,"cut', "line 3: a quote opens"),
         ('a,b\n1,"x"y\n', "line 2: the quoting is broken"),
-        ("a,A\n1,2\n", "two columns are named 'A'"),
+        ("a,A\n1,2\n", "names the column 'A' twice"),
         ("", "is empty"),
         ('[{"a": 1},\n{"a": 2}', "line 2: the file ends within its array"),
         ('{"a": 1}\n{"a": 2,\n "b": }', "line 3: this is not valid JSON"),
@@ -198,7 +198,7 @@ def test_what_is_unclear_is_refused_by_its_line(load, content, reason):
 
 @pytest.mark.parametrize("size", [24, 25, 26, 27, 61])
 def test_rows_and_types_do_not_depend_on_where_a_read_ends(load, catalog, monkeypatch, size):
-    monkeypatch.setattr(charset, "CHUNK_BYTES", size)
+    monkeypatch.setattr(readers, "CHUNK_BYTES", size)
     rows = [[str(n), str(2**53 + 1), "7", "", f'é"\r\n{n}'] for n in range(6)]
     rows.append(["6", "0.5", "007", "2025-01-31T08:00:00.123456789", "x"])
     text = io.StringIO()

@@ -189,4 +189,4 @@ class _Rereading:
 
 
 def _ends_a_line(store: Store, file: FileInfo, end: int) -> bool:
-    return lines.probe(store, file, end, 1) == Probe(1, zlib.crc32(b"\n"))
+    return lines.probe(store, file, end, 1) in [Probe(1, zlib.crc32(it)) for it in (b"\n", b"\r")]

@@ -12,8 +12,8 @@ from itertools import repeat
 import msgspec
 import numpy as np
 
-from lakehouse_assets.cdc.envelopes.parser import BOM
 from lakehouse_assets.cdc.envelopes.pieces import MAX_MESSAGE_BYTES, TOO_LONG, Piece, Probe, Reader
+from lakehouse_assets.text.lines import BOM, count, last_end, next_end, split
 from lakehouse_assets.text.tokens import Ints
 from storage_core.errors import InvalidInput, Unavailable, Unsupported
 from storage_core.files.store import FileInfo, Store
@@ -35,20 +35,10 @@ _FOREIGN = {
 }
 
 
-def blocks(
-    store: Store,
-    reader: Reader,
-    *,
-    lenient: bool = False,
-    half_written: Callable[[bytes], bool] | None = None,
-) -> Iterator[tuple[list[bytes], Ints]]:
-    """A piece's lines without their line feeds, and the offset of each. The reader notes how far they got.
-
-    An overlong line is an error, or if `lenient` is given with its middle left out. `half_written` judges a
-    last line that has no line feed.
-    """
-    for start, data, end in _whole_lines(store, reader, lenient, half_written or _is_half_written):
-        lines = data.split(b"\n")
+def blocks(store: Store, reader: Reader, *, lenient: bool = False) -> Iterator[tuple[list[bytes], Ints]]:
+    """A piece's lines of JSON, and the offset of each. The reader notes how far they got."""
+    for start, data, end in whole_lines(store, reader, lenient=lenient, half_written=_is_half_written):
+        lines = split(data)
         if not lines[-1]:
             lines.pop()
         sizes = np.fromiter(map(len, lines), np.int64, len(lines))
@@ -60,9 +50,14 @@ def blocks(
         yield lines, offsets
 
 
-def _whole_lines(
-    store: Store, reader: Reader, lenient: bool, half_written: Callable[[bytes], bool]
+def whole_lines(
+    store: Store, reader: Reader, *, lenient: bool = False, half_written: Callable[[bytes], bool]
 ) -> Iterator[tuple[int, bytes, int]]:
+    """Runs of a piece's whole lines, each between its offsets.
+
+    An overlong line is an error, or if `lenient` is given with its middle left out. `half_written` judges a
+    last line that has no line end.
+    """
     file, start, stop, aligned = reader.piece[:4]
     at, buffer, dropped = start - (not aligned), b"", 0
     reader.finished = not is_compressed(file.path) and stop >= file.size
@@ -70,16 +65,16 @@ def _whole_lines(
         for chunk in _content(store, file, at, stop):
             buffer += chunk
             if not aligned:
-                cut = buffer.find(b"\n") + 1
+                cut = next_end(buffer)
                 aligned, cut = cut > 0, cut or len(buffer)
                 at, buffer = at + cut, buffer[cut:]
-            if dropped and (cut := buffer.find(b"\n") + 1):
+            if dropped and (cut := next_end(buffer)):
                 yield at, buffer[:cut], at + dropped + cut
                 at, buffer, dropped = at + dropped + cut, buffer[cut:], 0
             if at >= stop:
                 return
-            last = buffer.find(b"\n", stop - 1 - at) + 1
-            if cut := last or buffer.rfind(b"\n") + 1:
+            last = next_end(buffer, stop - 1 - at)
+            if cut := last or last_end(buffer):
                 yield at, buffer[:cut], at + cut
                 at, buffer = at + cut, buffer[cut:]
             if last:
@@ -134,10 +129,11 @@ def probe(store: Store, file: FileInfo, end: int, size: int = PROBE_BYTES) -> Pr
 
 def place(store: Store, file: FileInfo, offset: int) -> str:
     """The file and line at an offset. Lines are counted only now, so that pieces need not know theirs."""
-    line, left = 1, offset
+    line, left, before = 1, offset, b""
     with suppress(EOFError):
         for chunk in _content(store, file, 0, offset):
-            line += chunk.count(b"\n", 0, left)
+            line += count(before + chunk[:left]) - count(before)  # a CRLF may span two chunks
+            before = chunk[-1:]
             if (left := left - len(chunk)) <= 0:
                 break
     return f"{file.path}, line {line}"

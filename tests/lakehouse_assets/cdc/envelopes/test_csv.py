@@ -71,7 +71,7 @@ def test_each_way_of_saving_gives_the_same_rows(feed, text, options):
         ("id,v,V\n1,2,3\n", "names the column 'V' twice"),
         ("key,v\n1,2\n", "lacks the key column 'id'"),
         ("id,v\nNULL,2\n1,2\n", "line 2: the key column 'id' is null"),
-        ("id,v\r1,2\r2,3\r", "not in CR alone"),
+        ("id,v\r1,2\r2,3,4\r", "line 3: the row has 3 fields"),
         ("id,v\n1,\udce9\n", "line 2: this is not UTF-8"),
     ],
     ids=range(13),
@@ -133,10 +133,11 @@ def test_a_bad_file_stops_only_its_own_table(feed):
 
 
 @pytest.mark.parametrize("probed", [False, True])
-def test_a_file_that_grows_by_any_bytes_ends_up_right(feed, monkeypatch, probed):
+@pytest.mark.parametrize("end", ["\n", "\r"])
+def test_a_file_that_grows_by_any_bytes_ends_up_right(feed, monkeypatch, probed, end):
     monkeypatch.setattr(changed, "REREAD_UP_TO_BYTES", 0 if probed else 2**20)
     feed.declare(columns={"id": "INT", "v": "STRING"})
-    for character in 'id,v\n10,ab\r\n2,"\n"""\n3,c':
+    for character in f'id,v{end}10,ab\r\n2,"\n"""{end}3,c':
         save(feed, character)
         feed.sync()
     assert feed.values() == {10: "ab", 2: '\n"', 3: "c"}
@@ -163,7 +164,7 @@ def test_a_rotated_file_is_told_from_its_successor_with_the_same_header(feed):
 def test_whatever_pythons_writer_writes_is_read_back(feed, monkeypatch, seed):
     rng, text = random.Random(seed), io.StringIO()
     monkeypatch.setattr(lines, "_READ_BYTES", 97)
-    signs = ['"', ",", ";", "\n", "\r\n", "\\", " ", "é", "\t", "x", "\ufeff", "\0"]
+    signs = ['"', ",", ";", "\n", "\r\n", "\r", "\\", " ", "é", "\t", "x", "\ufeff", "\0"]
     rows = [[n, *("".join(rng.choices(signs, k=rng.randint(1, 6))) for _ in "ab")] for n in range(150)]
     quoting = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
     csv.writer(text, delimiter=rng.choice(",;\t"), quoting=quoting).writerows([["id", "a", "b"], *rows])

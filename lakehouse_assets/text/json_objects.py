@@ -2,17 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain
 from typing import NoReturn
 
 import msgspec
 
 from lakehouse_assets.text import tokens as tk
-from lakehouse_assets.transfer.blocks import Block, located
-from lakehouse_assets.transfer.charset import MAX_ROW_BYTES, chunks, line_ends
-from lakehouse_assets.transfer.files import Source
+from lakehouse_assets.text.lines import MAX_ROW_BYTES, count
 from storage_core.errors import InvalidInput
 
 _SPACE = re.compile(r"\s*")
@@ -29,35 +25,16 @@ _GRAMMAR = {
 }
 
 
-def read_json(file: Source, encoding: str | None) -> Iterator[Block]:
-    """The file's rows."""
-    scanner, position = _Scanner(file.name), 0
-    for stretch in chain(chunks(file, encoding), [None]):
-        text, position = stretch or ("", position)
-        objects, lines = scanner.rows(text, last=stretch is None)
-        if objects:
-            yield _block(file.name, objects, lines, position)
+class Scanner:
+    """Finds the rows in a file, a chunk of UTF-8 at a time. They stay text, so numbers keep every digit."""
 
-
-def _block(name: str, objects: list[bytes], lines: list[int], position: int) -> Block:
-    def place(row: int) -> str:
-        return f"{name}, line {lines[row]}"
-
-    with located(place):
-        columns = tk.columns(objects)
-        for tokens in columns.values():
-            tk.check_depth(tokens)
-    return Block(name, "json", columns, len(objects), place, position, objects=objects)
-
-
-class _Scanner:
     def __init__(self, name: str) -> None:
         self._name, self._state, self._rest, self._line = name, "start", "", 1
 
-    def rows(self, more: str, *, last: bool) -> tuple[list[bytes], list[int]]:
+    def rows(self, more: bytes, *, last: bool) -> tuple[list[bytes], list[int]]:
         """The objects that end in this text, each valid and on one line, and the lines where they began."""
-        text = self._rest + more
-        found = None if last else self._by_lines(text)
+        text = self._rest + more.decode()
+        found = self._by_lines(text + "\n" if last and not text.endswith("\n") else text)
         found = found or self._by_values(text, last=last)
         if last and self._state in ("opened", "member"):
             self._fail(self._line, "the file ends within its array. It may have been cut short")
@@ -80,7 +57,7 @@ class _Scanner:
         objects, lines, at, counted = [], [], 0, 0
         while True:
             at = space.end() if (space := _SPACE.match(text, at)) else at
-            self._line, counted = self._line + line_ends(text, counted, at), at
+            self._line, counted = self._line + count(text[counted:at].encode()), at
             if at == len(text):
                 break
             if (state := _GRAMMAR[self._state].get(text[at])) is None:
@@ -111,7 +88,9 @@ class _Scanner:
             if not last and (error.msg.startswith("Unterminated") or error.pos > len(text) - 16):
                 return None
             problem = error.msg.removesuffix(" at").removesuffix(" starting")
-            self._fail(self._line + line_ends(text, start, error.pos), f"this is not valid JSON: {problem}")
+            self._fail(
+                self._line + count(text[start : error.pos].encode()), f"this is not valid JSON: {problem}"
+            )
 
     def _compact(self, text: str) -> bytes:
         with suppress(ValueError):
