@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lakehouse_assets.spark import native
-from lakehouse_assets.spark.row_masks import Marks
+from lakehouse_assets.spark.row_masks import RowMasks
 from lakehouse_assets.sql import run
 from storage_core import Catalog
 
@@ -83,8 +83,8 @@ def test_query(spark, warehouse, number):
 # Queries whose scans stand in correlated subqueries, self-joins, an outer join and a WITH that is used twice.
 @pytest.mark.parametrize("number", [2, 13, 15, 17, 20, 21, 22])
 def test_query_on_the_route_of_large_tables(spark, warehouse, number, monkeypatch):
-    marked, is_row = [], Marks.is_row
+    marked, is_row = [], RowMasks.is_row
     monkeypatch.setattr(native, "MIN_MASKED_VALUES", 1)
-    monkeypatch.setattr(Marks, "is_row", lambda *arguments: marked.append(1) or is_row(*arguments))
+    monkeypatch.setattr(RowMasks, "is_row", lambda *arguments: marked.append(1) or is_row(*arguments))
     test_query(spark, warehouse, number)
     assert marked
