@@ -179,6 +179,14 @@ def test_a_materialization_describes_the_table(project, feed):
     assert "added extra DOUBLE" in project.check("ods.t", "schema_drift").description
 
 
+def test_a_column_that_messages_no_longer_have_fails_the_check_of_drift_once(project, feed):
+    project.define(syncing(feed))
+    for row, passed in (({"v": "a"}, True), ({}, False), ({}, True)):
+        feed.add(update(1, **row))
+        project.materialize("ods.t")
+        assert project.check("ods.t", "schema_drift").passed == passed
+
+
 def test_previews_and_costly_counts_can_be_turned_off(project, feed):
     lakehouse = lh.Lakehouse(warehouse=project.warehouse, preview_rows=0, count_rows_up_to=0)
     feed.add(insert(1))

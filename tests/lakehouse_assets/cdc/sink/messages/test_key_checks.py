@@ -1,12 +1,14 @@
 """Messages that show a key not to identify the source's rows, and healthy ones that look alike."""
 
 import json
+import random
 
 import pyarrow as pa
 import pytest
 
 from lakehouse_assets.cdc import Record, TableSpec, sync
 from tests.support.changes import SKIP, canal, maxwell, message, mongo
+from tests.support.seeds import seeds
 
 
 def send(feed, together, *lines):
@@ -82,6 +84,33 @@ def test_a_declared_key_may_pass_from_a_deleted_row_to_a_new_one(feed, together)
     feed.sync(lines[0])
     feed.sync(*lines)
     assert feed.rows() == [new]
+
+
+@pytest.mark.parametrize("seed", seeds(2))
+@pytest.mark.parametrize("declared", [{"source": "t_*"}, {"source": "t_0", "primary_key": "email"}])
+def test_a_healthy_feed_with_reused_keys_and_repeats_never_stops(feed, seed, declared):
+    rng, shards = random.Random(seed), 1 if "primary_key" in declared else 3
+    live = {key: (key % shards, {"id": key, "email": f"e{key}", "v": 0}) for key in range(4)}
+    log = [message("r", row, table=f"t_{shard}", pos=1, snapshot="true") for shard, row in live.values()]
+    feed.declare(**declared)
+    sent = 0
+    for at in range(2, 63):
+        if (key := rng.randrange(6)) not in live:
+            row = {"id": key if shards > 1 else at + 9, "email": f"e{key}", "v": at}
+            live[key], change = (rng.randrange(shards), row), ("c", row)
+        elif rng.random() < 0.5:
+            live[key] = live[key][0], (old := live[key][1]) | {"v": at}
+            change = ("u", live[key][1], old)
+        else:
+            change = ("d", None, live[key][1])
+        shard, _ = live.pop(key) if change[0] == "d" else live[key]
+        log.append(message(*change, table=f"t_{shard}", pos=at))
+        if at % 10 == 2:  # the connector starts again from an earlier place, and is cut off within the repeat
+            again = log[rng.randint(0, sent) :]
+            feed.sync(*again[: (cut := rng.randint(1, len(again)))])
+            feed.sync(*again[cut:])
+            sent = len(log)
+    assert feed.rows() == [row for _, (_, row) in sorted(live.items())]
 
 
 def test_an_update_of_dms_that_changes_a_key_stops_the_table(feed):
