@@ -14,7 +14,7 @@ from lakehouse_assets.text.shapes import Shape
 Long = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
 
-class Source(msgspec.Struct, gc=False):
+class SourceInfo(msgspec.Struct, gc=False):
     """The members of `source` that name the table and order its changes."""
 
     db: str | None = None
@@ -40,7 +40,7 @@ class Source(msgspec.Struct, gc=False):
     ord: Long | None = None  # MongoDB
 
 
-NO_SOURCE = Source()
+NO_SOURCE = SourceInfo()
 
 
 class _Transaction(msgspec.Struct, gc=False):
@@ -53,7 +53,7 @@ class Message(msgspec.Struct, gc=False):
     op: str | None = None
     before: Raw = tk.NULL
     after: Raw = tk.NULL
-    source: Source | None = None
+    source: SourceInfo | None = None
     schema: Raw = tk.NULL
     payload: "Message | None" = None
     key: list[str] | None = msgspec.field(default=None, name="pkNames")

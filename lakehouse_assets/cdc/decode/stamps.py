@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_assets.cdc.changes import order
-from lakehouse_assets.cdc.decode.messages import NO_SOURCE, Message, Source
+from lakehouse_assets.cdc.decode.messages import NO_SOURCE, Message, SourceInfo
 from lakehouse_assets.text.tokens import Ints
 
 # The kinds of change. READ is a snapshot's row from a connector that does not say which kind of snapshot.
@@ -103,7 +103,7 @@ def stamps_of(messages: Sequence[Message]) -> tuple[Stamps, dict[int, Log]]:
     return found, logs
 
 
-def _place(sources: Sequence[Source], stamps: Stamps) -> Sequence[str]:
+def _place(sources: Sequence[SourceInfo], stamps: Stamps) -> Sequence[str]:
     """Fill in the positions, steps, scopes and rows of one file's changes. Name their log, or each one's."""
     first, gtids = sources[0], list(map(attrgetter("gtid"), sources))
     if first.file or any(gtids):
@@ -131,7 +131,7 @@ def _place(sources: Sequence[Source], stamps: Stamps) -> Sequence[str]:
     return names
 
 
-def _other_place(source: Source) -> tuple[str, int, int, int, int]:
+def _other_place(source: SourceInfo) -> tuple[str, int, int, int, int]:
     """The same for one change of SQL Server, Oracle or MongoDB."""
     if source.commit_lsn and (parts := _SQL_SERVER.fullmatch(source.commit_lsn)):
         row = _number(f"{source.change_lsn} {source.event_serial_no}")

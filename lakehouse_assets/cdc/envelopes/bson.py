@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from lakehouse_assets.cdc.changes.letter_case import second_column
 from lakehouse_assets.cdc.changes.unfit import owner_of, text_column
-from lakehouse_assets.cdc.decode.messages import Dialect, Long, Message, Source
+from lakehouse_assets.cdc.decode.messages import Dialect, Long, Message, SourceInfo
 from lakehouse_assets.cdc.envelopes.debezium import orphaned, why_no_change
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser, json_messages, members
 from lakehouse_assets.cdc.envelopes.pieces import Records
@@ -168,12 +168,12 @@ class Bson(Parser):
         for row, found in json_messages(records, _DECODE, self.name, parsed):
             if found is None:
                 if (orphan := orphaned(records, row, known, parsed)) and (key := _from_key(orphan[1])):
-                    _add(parsed, row, orphan[0], "d", key, Source())
+                    _add(parsed, row, orphan[0], "d", key, SourceInfo())
                 continue
             event = found.payload or found
             where = event.source or _Where()
             origin = (where.db or "", "", where.collection or "")
-            source = Source(ts_ms=where.ts_ms, name=where.name, snapshot=where.snapshot, ord=where.ord)
+            source = SourceInfo(ts_ms=where.ts_ms, name=where.name, snapshot=where.snapshot, ord=where.ord)
             if event.op not in ("c", "r", "u", "d"):
                 if reason := why_no_change(records.values[row], self.name):
                     parsed.bad.append(Bad(row, reason))
@@ -204,7 +204,7 @@ def _add(
     origin: Origin,
     op: str,
     document: str | None,
-    source: Source,
+    source: SourceInfo,
     *,
     incomplete: bool = False,
 ) -> None:

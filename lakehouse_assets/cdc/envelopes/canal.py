@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Raw
 
-from lakehouse_assets.cdc.decode.messages import Dialect, Long, Message, Source
+from lakehouse_assets.cdc.decode.messages import Dialect, Long, Message, SourceInfo
 from lakehouse_assets.cdc.envelopes import ddl
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser, json_messages, mistaken
 from lakehouse_assets.cdc.envelopes.pieces import Records
@@ -89,7 +89,7 @@ class Canal(Parser):
                 continue
             origin = (found.database or "", "", found.table or "")
             # It is the set of all transactions so far, even while that has only one.
-            source = Source(ts_ms=found.es, gtid=found.gtid and found.gtid + "," * (":" in found.gtid))
+            source = SourceInfo(ts_ms=found.es, gtid=found.gtid and found.gtid + "," * (":" in found.gtid))
             if found.type == "TRUNCATE" and ddl.truncates_table(found.sql):
                 parsed.add(row, origin, Message("t", source=source))
             elif found.is_ddl or found.type in _PASSED:

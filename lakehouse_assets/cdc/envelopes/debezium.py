@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from lakehouse_assets.cdc.decode.connect import row_shapes
-from lakehouse_assets.cdc.decode.messages import NO_SOURCE, Dialect, Message, Source
+from lakehouse_assets.cdc.decode.messages import NO_SOURCE, Dialect, Message, SourceInfo
 from lakehouse_assets.cdc.envelopes.parser import (
     BOM,
     Bad,
@@ -107,7 +107,7 @@ def _delete(key: bytes) -> Message:
         if own := msgspec.json.decode(key, type=_Key).schema:
             schema = Raw(msgspec.json.encode({"type": "struct", "fields": [own | {"field": "before"}]}))
     before = msgspec.json.format(msgspec.json.encode(row), indent=-1).decode(errors="replace")
-    return Message("d", Raw(before), source=Source(), schema=schema)
+    return Message("d", Raw(before), source=SourceInfo(), schema=schema)
 
 
 def why_no_change(value: bytes, name: str) -> str | None:

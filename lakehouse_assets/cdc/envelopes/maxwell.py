@@ -5,7 +5,7 @@ from collections.abc import Collection
 import msgspec
 from msgspec import Raw
 
-from lakehouse_assets.cdc.decode.messages import JSON, Long, Message, Source
+from lakehouse_assets.cdc.decode.messages import JSON, Long, Message, SourceInfo
 from lakehouse_assets.cdc.decode.stamps import NAMELESS
 from lakehouse_assets.cdc.envelopes import ddl
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser, json_messages, members, mistaken
@@ -56,7 +56,7 @@ class Maxwell(Parser):
                 file, _, pos = (found.position or "").rpartition(":")
                 at = int(pos) if pos.isdecimal() and len(pos) < 19 else None
                 offset = found.xoffset if found.xoffset is not None else _LAST if found.commit else NAMELESS
-                source = Source(
+                source = SourceInfo(
                     ts_ms=time,
                     file=file,
                     pos=at,

@@ -9,7 +9,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets.cdc.decode.messages import Dialect, Source
+from lakehouse_assets.cdc.decode.messages import Dialect, SourceInfo
 from lakehouse_assets.cdc.envelopes import plain
 from lakehouse_assets.cdc.envelopes.parser import Parsed, Parser
 from lakehouse_assets.cdc.envelopes.pieces import Records
@@ -48,7 +48,7 @@ class Placed(Parser):
         if not (operation or records.folders):
             return parsed
         place = _Place(records.folders, operation, bool(self.operation) and position != dms.FULL_LOAD)
-        prefix, source = _TAG + msgspec.json.encode(place) + b"\n", Source(lsn=position)
+        prefix, source = _TAG + msgspec.json.encode(place) + b"\n", SourceInfo(lsn=position)
         own = placed = None
         for message in parsed.messages:
             if message.op != "d":  # a tombstone has only its key

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from msgspec import Raw
 
 from lakehouse_assets.cdc.decode.connect import row_shapes
-from lakehouse_assets.cdc.decode.messages import Dialect, Message, Source
+from lakehouse_assets.cdc.decode.messages import Dialect, Message, SourceInfo
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser, json_messages, members
 from lakehouse_assets.cdc.envelopes.pieces import Records
 from lakehouse_assets.cdc.spec import Origin
@@ -98,14 +98,14 @@ class Json(Parser):
         return parsed
 
 
-def sources(records: Records) -> list[Source | None]:
+def sources(records: Records) -> list[SourceInfo | None]:
     """For rows that have no time of their own, that of their message."""
     if records.times is None:
         return [None] * len(records.values)
-    return [Source(ts_ms=time) for time in records.times.tolist()]
+    return [SourceInfo(ts_ms=time) for time in records.times.tolist()]
 
 
-def tombstone(parsed: Parsed, records: Records, row: int, source: Source | None) -> None:
+def tombstone(parsed: Parsed, records: Records, row: int, source: SourceInfo | None) -> None:
     """Delete the row of a message's key, if it has one."""
     if not (records.keys and (key := records.keys[row])):
         return

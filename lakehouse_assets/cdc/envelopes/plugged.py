@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from lakehouse_assets.cdc.decode.messages import Dialect, Message, Source
+from lakehouse_assets.cdc.decode.messages import Dialect, Message, SourceInfo
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser
 from lakehouse_assets.cdc.envelopes.pieces import MAX_MESSAGE_BYTES, TOO_LONG, Records
 from lakehouse_assets.cdc.plugins import Change, Format, Record
@@ -86,7 +86,7 @@ def _message(change: Change, record: Record, table: str) -> tuple[Origin, Messag
     row, op, time = change.row or {}, _OPS[change.kind], change.time or record.time
     image = Raw(_ENCODE(_finite(row)))
     before = image if op == "d" else NULL if change.before is None else Raw(_ENCODE(_finite(change.before)))
-    source = Source(ts_ms=to_millis(time.astimezone(UTC)) if time else None)
+    source = SourceInfo(ts_ms=to_millis(time.astimezone(UTC)) if time else None)
     kinds = {column: str(kind) for column, value in row.items() if (kind := _type(value))}
     key = [change.primary_key] if isinstance(change.primary_key, str) else list(change.primary_key)
     return (database, schema, name), Message(op, before, image, source, Raw(_ENCODE(kinds)), key=key)
