@@ -60,5 +60,9 @@ TARGETS = {
     "lookup-join": faster("Warm lookup join of 100,000 facts", 3, "Spark's own join"),
     "refresh": faster("Refreshing a materialized join", 5, "a rebuild"),
     "backlog": at_most("A database's backlog", 1.5, "only decoding it"),
+    "iceberg-upsert": at_most("Iceberg view: publishing a 0.1% change", 1, "the upsert"),
+    "iceberg-compaction": faster("Iceberg view: publishing a 0.1% change", 10, "a full compaction"),
+    "iceberg-scan": at_most("Iceberg view: DuckDB's scan with three 5% deltas", 1.2, "a native table"),
+    "iceberg-delay": at_most("Iceberg view: from PostgreSQL's commit to a read by REST", 1, "3 s"),
     "start-up": soon_after("Starting up", 0.3, "importing pyarrow"),
 }

@@ -47,6 +47,8 @@ def spark_engine():
         ),
         "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
         "spark.sql.session.timeZone": "UTC",
+        "spark.driver.memory": "3g",
+        "spark.sql.shuffle.partitions": "4",
         "spark.ui.enabled": "false",
     }
     spark = SparkSession.builder.master("local[2]").config(map=settings).getOrCreate()

@@ -6,6 +6,7 @@ from storage_core import ambient
 from storage_core.catalog.server.calls import Answer, Call
 from storage_core.catalog.server.replies import ICEBERG, Refusal, concerning
 from storage_core.errors import InvalidInput, about
+from storage_core.files.store import is_url
 from storage_core.iceberg.publish import publish
 
 _BACKDATED_MS = 60_000
@@ -45,7 +46,9 @@ def _table(call: Call) -> Answer:
     time_ms = min(version.metadata["last-updated-ms"], ambient.now_ms() - _BACKDATED_MS)
     log = [{"snapshot-id": version.metadata["current-snapshot-id"], "timestamp-ms": time_ms}]
     metadata = version.metadata | {"last-updated-ms": time_ms, "snapshot-log": log}
-    return {"metadata-location": version.path, "metadata": metadata, "config": {}}
+    scheme = "file://" * (not is_url(version.path))  # ClickHouse chooses its store by it
+    metadata["location"] = scheme + metadata["location"]
+    return {"metadata-location": scheme + version.path, "metadata": metadata, "config": {}}
 
 
 def _has_table(call: Call) -> None:
