@@ -26,6 +26,8 @@ def test_the_command_prints_the_path(catalog, table, capsys):
     for version, ids in (((), [1, 2]), (("--tag", "first"), [1]), (("--snapshot", "1"), [1])):
         done = cli.run(capsys, "iceberg", table.name, "--warehouse", catalog.warehouse, *version)
         assert_shows(done.out.strip(), data(id=ids))
+    done = cli.run(capsys, "iceberg", table.name, "--warehouse", catalog.warehouse, "--output", "json")
+    assert done.rows == [{"table": table.name, "metadata_location": table.to_iceberg()}]
 
 
 def test_the_procedure_gives_the_path(catalog, table):
