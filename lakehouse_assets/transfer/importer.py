@@ -43,6 +43,8 @@ from storage_core.read.scan import partition_filter
 from storage_core.types.datatypes import STRING, Field, Type
 from storage_core.write.conform import conformed
 
+_DELETED = "__deleted"
+
 
 @dataclass(frozen=True)
 class Declaration:
@@ -85,7 +87,7 @@ class Inputs:
         seen: set[str] = set()
         for file in self.files:
             for read in self._read(file, for_types=for_types):
-                block = _with_folders(self._with_row_kinds(read), file.folders)
+                block = _with_folders(self._with_deletions(self._with_row_kinds(read)), file.folders)
                 seen.update(block.columns)
                 kept = {name: it for name, it in block.columns.items() if not excludes(unwanted, name)}
                 yield replace(block, columns=kept)
@@ -146,6 +148,20 @@ class Inputs:
         kinds = pa.array(["+I", "+U", "-D"]).take(at)
         columns[ROW_KIND] = cells.quoted(kinds) if block.objects else kinds
         return replace(block, columns=columns, operation=name)
+
+    def _with_deletions(self, block: Block) -> Block:
+        """Flattened Debezium marks a deleted row in a column of its own, with or without an operation."""
+        if self.operation == NONE or _DELETED not in block.columns:
+            return block
+        columns = dict(block.columns)
+        marks = pc.ascii_trim(columns.pop(_DELETED).cast(pa.string()), '"')
+        with located(block.place):
+            wrong = tk.mask(pc.invert(pc.match_substring_regex(marks, "^(true|false)$", ignore_case=True)))
+            tk.refuse(marks, wrong, f"in {_DELETED} is neither true nor false")
+        delete, insert = ('"-D"', '"+I"') if block.objects else ("-D", "+I")
+        deleted = pa.array(tk.mask(pc.equal(pc.ascii_lower(marks), "true")))
+        columns[ROW_KIND] = pc.if_else(deleted, delete, columns.get(ROW_KIND, insert))
+        return replace(block, columns=columns, operation=block.operation or _DELETED)
 
     def _columns(
         self, block: Block, schema: TableSchema, fields: Mapping[str, Field]

@@ -103,6 +103,20 @@ def test_flattened_debeziums_operation_needs_no_declaration(save, load, rows):
     assert rows() == [(2,)]
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "id,__deleted\n1,false\n2,\n1,true\n"),
+        ("a.jsonl", '{"id":1,"__deleted":"false"}\n{"id":2}\n{"id":1,"__deleted":true}\n'),
+        ("a.jsonl", '{"id":1,"__op":"c"}\n{"id":2,"__op":"c"}\n{"id":1,"__op":"u","__deleted":"true"}\n'),
+    ],
+)
+def test_flattened_debeziums_mark_deletes_a_row(save, load, rows, name, text):
+    save(f"t/{name}", text)
+    load()
+    assert rows() == [(2,)]
+
+
 def test_an_unknown_operation_is_refused_by_its_line(save, load):
     save(f"t/{CHANGES}", "Op,id\nI,1\nX,2\n")
     assert "line 3: X in the column 'Op' is no operation" in load(fails=True)
