@@ -21,7 +21,7 @@ _STYLES = {
 
 
 @dataclass(frozen=True)
-class Column:
+class GridColumn:
     """A cell that is None is shown as NULL. A `free` column's cells are never cut."""
 
     name: str
@@ -30,7 +30,7 @@ class Column:
     free: bool = False
 
 
-def print_grid(columns: Sequence[Column], stream: TextIO) -> None:
+def print_grid(columns: Sequence[GridColumn], stream: TextIO) -> None:
     """Print a table. One that is wider than the terminal comes in parts, each with the first column."""
     from rich.cells import cell_len
     from rich.console import Console
@@ -38,7 +38,7 @@ def print_grid(columns: Sequence[Column], stream: TextIO) -> None:
 
     console = Console(file=stream)
 
-    def laid_out(column: Column) -> list[Text]:
+    def laid_out(column: GridColumn) -> list[Text]:
         texts = [visible(column.name), *("NULL" if it is None else visible(it) for it in column.cells)]
         texts = [it if column.free or len(it) <= _MAX_CELL else it[: _MAX_CELL - 3] + "..." for it in texts]
         width, marks = max(map(cell_len, texts)), _STYLES if column.name == "status" else {}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TextIO
 
-from lakehouse_assets.cli.grid import Column, print_grid
+from lakehouse_assets.cli.grid import GridColumn, print_grid
 from lakehouse_assets.cli.output import Format
 
 Record = Mapping[str, object]
@@ -74,7 +74,7 @@ def _json(value: object) -> str:
 
 def _print_table(fields: Sequence[str], records: list[Record], stream: TextIO, *, sparse: bool) -> None:
     columns = [
-        Column(
+        GridColumn(
             field,
             [_readable(field, record.get(field)) for record in records],
             numeric=any(type(record.get(field)) in (int, float, timedelta) for record in records),

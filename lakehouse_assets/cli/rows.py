@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from lakehouse_assets.cli.grid import Column, print_grid
+from lakehouse_assets.cli.grid import GridColumn, print_grid
 from lakehouse_assets.cli.output import Format, complain
 
 if TYPE_CHECKING:
@@ -20,9 +20,9 @@ def print_rows(
     usual: int | None = None,
 ) -> None:
     """CSV and JSON are streamed. Without a `limit`, a table stops after the `usual` number of rows."""
-    from lakehouse_assets.text import output as text_values
+    from lakehouse_assets.text import output as text_output
 
-    pieces = (piece for block in blocks for piece in text_values.pieces(block))
+    pieces = (piece for block in blocks for piece in text_output.pieces(block))
     if output == Format.TABLE:
         capped = limit is None and usual is not None
         _print_table(
@@ -32,10 +32,10 @@ def print_rows(
     sys.stdout.flush()
     write, spell = (
         sys.stdout.buffer.write,
-        text_values.json_lines if output == Format.JSON else text_values.csv_lines,
+        text_output.json_lines if output == Format.JSON else text_output.csv_lines,
     )
     if output == Format.CSV:
-        write(text_values.csv_header(names))
+        write(text_output.csv_header(names))
     for piece in _first(pieces, limit):
         write(spell(piece, names))
     sys.stdout.flush()
@@ -52,10 +52,10 @@ def _print_table(names: Sequence[str], pieces: "list[pa.RecordBatch]", most: int
 
     from lakehouse_assets.text.output import texts
 
-    def column(at: int, name: str) -> Column:
+    def column(at: int, name: str) -> GridColumn:
         cells = [cell for piece in pieces for cell in texts(piece.column(at)).to_pylist()]
         tests = (types.is_integer, types.is_floating, types.is_decimal)
-        return Column(
+        return GridColumn(
             name, cells[:most], any(test(it.column(at).type) for it in pieces[:1] for test in tests)
         )
 

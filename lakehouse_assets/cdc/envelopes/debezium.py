@@ -11,7 +11,6 @@ from msgspec import Raw
 from lakehouse_assets.cdc.decode.connect import row_shapes
 from lakehouse_assets.cdc.decode.messages import NO_SOURCE, Dialect, Message, SourceInfo
 from lakehouse_assets.cdc.envelopes.parser import (
-    BOM,
     Bad,
     Parsed,
     Parser,
@@ -22,6 +21,7 @@ from lakehouse_assets.cdc.envelopes.parser import (
 )
 from lakehouse_assets.cdc.envelopes.pieces import Records
 from lakehouse_assets.cdc.spec import Origin
+from lakehouse_assets.text.lines import BOM
 from lakehouse_assets.text.shapes import Shape
 from lakehouse_assets.text.tokens import NULL
 

@@ -14,9 +14,9 @@ from lakehouse_assets.cdc.decode.messages import Dialect, Message
 from lakehouse_assets.cdc.decode.renames import Rename
 from lakehouse_assets.cdc.envelopes.pieces import MAX_MESSAGE_BYTES, TOO_LONG, Records
 from lakehouse_assets.cdc.spec import Origin, Routes
+from lakehouse_assets.text.lines import BOM
 from lakehouse_assets.text.tokens import TOO_DEEP
 
-BOM = b"\xef\xbb\xbf"
 AVRO = (
     "this is Avro (or Protobuf) framed for a schema registry, which is not supported. Set the connector's "
     "key.converter and value.converter to org.apache.kafka.connect.json.JsonConverter"
@@ -197,9 +197,7 @@ def _why(value: bytes, error: Exception, name: str) -> str:
             return "this is a JSON array. Write one message a line"
         return mistaken(value, name) or f"this is not a message of the format {name} ({error})"
     advice = "Each line of a file, and each message, must be one whole JSON value"
-    if b"}\r{" in line:
-        advice = "Lines must end in LF or CRLF, not in CR alone"
-    elif _BARE_FLOAT.search(line):
+    if _BARE_FLOAT.search(line):
         advice = "NaN and Infinity need quotes"
     elif line == b"[":
         advice = "Write one message a line, not an array"

@@ -233,3 +233,15 @@ def test_a_source_on_s3(minio):
     assert poll(catalog, f"{bucket}/in", "ods", tables, source_options=options).files == 2
     assert (applied(), applied()) == (2, 0)
     assert catalog.table("ods.t").read().to_pylist() == [{"id": 2}]
+
+
+@pytest.mark.parametrize("end", ["\r", "\r\n"])
+def test_any_line_ends_wherever_reads_and_tasks_cut_them(feed, monkeypatch, end):
+    monkeypatch.setattr("lakehouse_assets.cdc.sources.files.lines._READ_BYTES", 7)
+    feed.declare(primary_key=(), append_only=True)
+    path = feed.folder / "t.jsonl"
+    path.write_bytes("".join(f'{{"id":{n}}}{end}' for n in range(120)).encode())
+    feed.sync(batch_bytes=404)
+    assert sorted(feed.table().read()["id"].to_pylist()) == list(range(120))
+    path.write_bytes(path.read_bytes() + f"oops{end}".encode())
+    assert "line 121" in feed.error()

@@ -297,7 +297,6 @@ def test_a_key_named_in_the_messages_is_used(feed):
     [
         ('{"op": "c", "after": {"id": 2', "not valid JSON"),
         (insert(2) + insert(3), "not valid JSON"),
-        (f"{insert(2)}\r{insert(3)}", "not in CR alone"),
         (insert(2, v=float("nan")), "NaN and Infinity need quotes"),
         (f"[{insert(2)}]", "one message a line"),
         ('{"id": 2, "v": 2}', "has no `op`"),
