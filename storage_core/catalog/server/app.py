@@ -21,14 +21,16 @@ from storage_core.errors import InvalidInput, LakehouseError
 
 log = logging.getLogger("storage_core.server")
 
+Handlers = Mapping[str, Callable[[Call], Answer | None]]
+
 
 def application(
     folder: Folder, *, token: str | None, max_body_bytes: int, read_token: str | None = None
 ) -> Starlette:
     """The catalog of a folder. Without a token it must be bound to a loopback address."""
-    routes = [*ROUTES.items(), *iceberg.ROUTES.items()]
+    routes: dict[str, Handlers] = {**ROUTES, **iceberg.ROUTES}
     app = Starlette(
-        routes=[Route(path, _endpoint(folder, each), methods=list(each)) for path, each in routes],
+        routes=[Route(path, _endpoint(folder, each), methods=list(each)) for path, each in routes.items()],
         middleware=[Middleware(Guard, token=token, read_token=read_token, max_body_bytes=max_body_bytes)],
         exception_handlers={HTTPException: _no_such_operation},
     )
@@ -37,9 +39,7 @@ def application(
     return app
 
 
-def _endpoint(
-    folder: Folder, handlers: Mapping[str, Callable[[Call], Answer | None]]
-) -> Callable[[Request], Response]:
+def _endpoint(folder: Folder, handlers: Handlers) -> Callable[[Request], Response]:
     def endpoint(request: Request) -> Response:  # Starlette runs it on a thread
         try:
             names = {key: _unescaped(part) for key, part in request.path_params.items()}

@@ -47,7 +47,7 @@ def _table(call: Call) -> Answer:
     log = [{"snapshot-id": version.metadata["current-snapshot-id"], "timestamp-ms": time_ms}]
     metadata = version.metadata | {"last-updated-ms": time_ms, "snapshot-log": log}
     scheme = "file://" * (not is_url(version.path))  # ClickHouse chooses its store by it
-    metadata["location"] = scheme + metadata["location"]
+    metadata["location"] = scheme + history.layout.home
     return {"metadata-location": scheme + version.path, "metadata": metadata, "config": {}}
 
 
