@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection
+from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -15,6 +16,7 @@ from storage_core.expr.predicate import Operand
 # `cast` and `div` have a syntax of their own.
 NAMED = frozenset(FUNCTIONS) - {"cast", "div"}
 
+_signature = cache(inspect.signature)
 _MARK = "call_"
 _DEPTH = {TokenType.L_PAREN: 1, TokenType.R_PAREN: -1}
 _DIALECT = sqlglot.Dialect.get_or_raise("spark")
@@ -63,7 +65,7 @@ def call(node: Any, operand: Callable[[Any], Operand]) -> Function | None:
             name, given = _ALIASED[type(node)], [node.this, *node.expressions]
         case _:
             return None
-    signature = inspect.signature(FUNCTIONS[name])
+    signature = _signature(FUNCTIONS[name])
     try:
         signature.bind(*given)
     except TypeError:
