@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import quote
 
 from bson import Code
-from bson.codec_options import TypeDecoder, TypeRegistry
+from bson.codec_options import CodecOptions, TypeDecoder, TypeRegistry
 from bson.errors import BSONError
 from pymongo import MongoClient
 from pymongo.common import URI_OPTIONS_VALIDATOR_MAP
@@ -22,6 +22,9 @@ Document = dict[str, Any]
 Client = MongoClient[Document]
 
 _OURS = {"readconcernlevel", "uuidrepresentation", "unicode_decode_error_handler", "datetime_conversion"}
+BAD_ID = (
+    "an _id is not valid UTF-8, so it cannot be a key. Give the document another _id, and reload the table."
+)
 _UNAUTHORIZED, _BAD_LOGIN, _HISTORY_LOST = 13, 18, 286
 
 
@@ -36,6 +39,14 @@ class _Scripts(TypeDecoder):
 
     def transform_bson(self, value: Code) -> Document:
         return {"$code": str(value)} | ({} if value.scope is None else {"$scope": value.scope})
+
+
+class _Lossless(Client):
+    """Keeps bytes that are not UTF-8, as lone surrogates. A client's own options can only lose them."""
+
+    @property
+    def codec_options(self) -> CodecOptions[Document]:
+        return super().codec_options.with_options(unicode_decode_error_handler="surrogateescape")
 
 
 def check_options(address: Address) -> None:
@@ -55,7 +66,7 @@ def open_client(address: Address, *listeners: CommandListener) -> Client:
         **{name: it for name, it in (("username", address.user), ("password", address.password)) if it},
     }
     try:
-        return MongoClient(
+        return _Lossless(
             f"{address.scheme}://{address.servers}/{quote(address.path, safe='')}",
             **options,
             readConcernLevel="majority",  # nothing that a failover could take back
@@ -90,5 +101,7 @@ def translating(address: Address) -> Iterator[None]:
         if isinstance(error, ConfigurationError) or "CERTIFICATE_VERIFY_FAILED" in message:
             raise InvalidInput(f"{message}. Check the URL's options.") from None
         raise Unavailable(message) from None
+    except UnicodeEncodeError:  # of a document, only its _id is ever sent back
+        raise InvalidInput(f"{address}: {BAD_ID}") from None
     except BSONError as error:
         raise Corrupt(f"{address} sent a document that cannot be decoded: {error}") from None

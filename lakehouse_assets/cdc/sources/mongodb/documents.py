@@ -5,16 +5,18 @@ import math
 import re
 from collections.abc import Sequence
 from decimal import Decimal
+from functools import partial
 from itertools import chain
 from typing import Any
 from uuid import UUID
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from bson import Binary, DatetimeMS, Decimal128, Int64, ObjectId, json_util
 
 from lakehouse_assets.cdc.changes.unfit import text_column
 from lakehouse_assets.cdc.sources.database import Reading
-from lakehouse_assets.cdc.sources.mongodb.connection import Document
+from lakehouse_assets.cdc.sources.mongodb.connection import BAD_ID, Document
 from storage_core.errors import InvalidInput
 from storage_core.types.datatypes import BINARIES, BYTES, FLOATS, INTEGERS, STRING, TEXTS, TIMESTAMPS, Type
 
@@ -35,6 +37,7 @@ _CONVERTIBLE = {
 }
 _YEARS_1_TO_9999 = range(-62_135_596_800_000, 253_402_300_800_000)  # in milliseconds
 _OBJECT_ID = re.compile(r"[0-9a-f]{24}")
+_BAD_BYTE = re.compile("[\udc80-\udcff]")  # as the client decodes one that is not UTF-8
 _OPTIONS = json_util.RELAXED_JSON_OPTIONS.with_options(datetime_conversion=3)
 _COMPACT: dict[str, Any] = {"ensure_ascii": False, "separators": (",", ":")}
 _quick_json = json.JSONEncoder(
@@ -58,18 +61,24 @@ def rows_of(documents: Sequence[Document], reading: Reading) -> pa.Table:
         name.casefold(): it for name, it in reading.types.items() if name.casefold() in reading.declared
     }
     ids = [document.get(ID) for document in documents]
-    arrays = {ID: _ids(ids, declared.get(ID) or reading.types.get(ID), declared=ID in declared)}
-    for name in names[1:]:
-        values = [document.get(name) for document in documents]
+    try:
+        arrays = {ID: _ids(ids, declared.get(ID) or reading.types.get(ID), declared=ID in declared)}
+    except UnicodeEncodeError:
+        raise InvalidInput(BAD_ID) from None
+    for given in names[1:]:
+        name, values = _decoded(given, "replace"), [document.get(given) for document in documents]
         if not (classes := set(map(type, values)) - {type(None)}):
             continue
         wanted = declared.get(name.casefold()) or reading.types.get(name)
+        column = partial(_column_or_texts, name, wanted, declared=name.casefold() in declared)
         try:
-            arrays[name], unfit = _column(name, values, classes, wanted, declared=name.casefold() in declared)
-        except _Misfit:
-            if name.casefold() in declared:
-                raise
-            arrays[name], unfit = _texts(values), []
+            arrays[name], unfit = column(values, classes)
+        except UnicodeEncodeError:
+            bad = [bool(_BAD_BYTE.search(_text(it) or "")) for it in values]
+            values = [_decoded(_text(it) or "") if own else it for it, own in zip(values, bad, strict=True)]
+            array, unfit = column(values, set(map(type, values)) - {type(None)})
+            arrays[name] = pc.if_else(pa.array(bad), None, array)
+            unfit += [row for row, own in enumerate(bad) if own]
         if unfit and text_column(name) in names:
             raise InvalidInput(
                 f"field {name!r} has a value that belongs in {text_column(name)!r}, which is a field too. "
@@ -125,6 +134,17 @@ def _id_text(value: object) -> str:
             {"$numberLong": str(int(value))} if is_whole(value) else {"$numberDouble": json.dumps(value)}
         )
     return _json({"$literal": value} if value is None or isinstance(value, bool) else value)
+
+
+def _column_or_texts(
+    name: str, wanted: Type | None, values: list[Any], classes: set[type], *, declared: bool
+) -> tuple[pa.Array, list[int]]:
+    try:
+        return _column(name, values, classes, wanted, declared=declared)
+    except _Misfit:
+        if declared:
+            raise
+        return _texts(values), []
 
 
 def _column(
@@ -202,9 +222,14 @@ def _decimals(name: str, values: list[Any], wanted: Type) -> tuple[pa.Array, lis
 
 def _misfit(name: str, value: object, wanted: Type) -> _Misfit:
     return _Misfit(
-        f"field {name!r} is {wanted}, which cannot hold {_json(value):.80}. To keep values of every type, "
-        "declare the column a STRING and reload the table."
+        f"field {name!r} is {wanted}, which cannot hold {_decoded(_json(value)):.80}. To keep values of "
+        "every type, declare the column a STRING and reload the table."
     )
+
+
+def _decoded(text: str, errors: str = "backslashreplace") -> str:
+    """A text with its bytes that are not UTF-8 written out."""
+    return text.encode(errors="surrogateescape").decode(errors=errors)
 
 
 def _texts(values: list[Any]) -> pa.Array:

@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from uuid import UUID
 
+import bson
 import pytest
 from bson import (
     Binary,
@@ -18,6 +19,7 @@ from bson import (
     Regex,
     Timestamp,
 )
+from bson.raw_bson import RawBSONDocument
 
 from lakehouse_assets.cdc.sources.database import Reading
 from lakehouse_assets.cdc.sources.mongodb.documents import rows_of
@@ -105,6 +107,28 @@ def test_chunks_of_collections_with_their_own_order(shop, url, options):
     names = ["a", "B", "c", "Ö", "p", "Q", "z"]
     shop.create_collection("t", **options).insert_many([{"_id": name} for name in names])
     assert sorted(loaded(url, rows=2)["_id"].to_pylist()) == sorted(names)
+
+
+def spoilt(document):
+    """The document with a byte that is not UTF-8 in place of each tilde."""
+    return RawBSONDocument(bson.encode(document).replace(b"~", b"\xff"))
+
+
+def test_bytes_that_are_not_utf8_are_written_out_beside_the_column(shop, url):
+    values = ["a~b", {"k": "~"}, "\ufffd"]
+    rows = both(shop, url, [spoilt({"_id": n, "n": n, "v": it, "w~": 1}) for n, it in enumerate(values)])
+    assert rows["v"].to_pylist() == [None, None, "\ufffd"]
+    assert rows["v__text"].to_pylist() == ["a\\xffb", '{"k":"\\xff"}', None]
+    assert rows["w\ufffd"].to_pylist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_an_id_that_is_not_utf8_is_refused_until_it_is_replaced(shop, url, rows):
+    shop.t.insert_many([{"_id": "a"}, spoilt({"_id": "b~"})])
+    with pytest.raises(InvalidInput, match="_id is not valid UTF-8"):
+        loaded(url, rows=rows)
+    shop.t.delete_one(spoilt({"_id": "b~"}))
+    assert loaded(url, rows=rows)["_id"].to_pylist() == ["a"]
 
 
 def decoded(values, declared=None):
