@@ -143,7 +143,8 @@ def decode(
     for name, column in zip(COLUMNS, stamps.take(rows), strict=True):
         table = table.append_column(name, pa.array(column))
     if keyless:
-        sums = b"".join(hashlib.blake2b(memoryview(it.after), digest_size=8).digest() for it in messages)
+        contents = (dialect.content(memoryview(it.after)) for it in messages)
+        sums = b"".join(hashlib.blake2b(it, digest_size=8).digest() for it in contents)
         table = table.append_column(order.CONTENT, pa.array(np.frombuffer(sums, np.int64)[rows]))
     untyped = frozenset(name for group in groups for name in group.tokens if name.casefold() not in columns)
     warnings = [it.warning for group in groups for it in group.spelled.values() if it.warning]

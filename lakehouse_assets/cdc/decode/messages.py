@@ -27,6 +27,7 @@ class SourceInfo(msgspec.Struct, gc=False):
     row: Long | None = None
     gtid: str | None = None
     foreign: bool = False  # not Debezium's, so a GTID of another server may hide a loss
+    loose: bool = False  # the position may go back in a healthy log, so it proves no loss
     name: str | None = None  # the connector's name for its server
     snapshot: str | bool | None = None
     lsn: Long | str | None = None  # PostgreSQL
@@ -38,6 +39,7 @@ class SourceInfo(msgspec.Struct, gc=False):
     commit_scn: Long | str | None = None  # Oracle
     scn: Long | str | None = None
     ord: Long | None = None  # MongoDB
+    xid: Long | None = None  # Maxwell, where it gives no position
 
 
 NO_SOURCE = SourceInfo()
@@ -79,6 +81,10 @@ class Dialect:
     def split(self, schema: bytes, images: Sequence[Any], key: Sequence[str]) -> dict[str, pa.Array]:
         """The tokens of some rows, by column."""
         return tk.columns(images)
+
+    def content(self, row: memoryview) -> bytes | memoryview:
+        """What stays the same in a row when its change is delivered again."""
+        return row
 
     def operations(self, tokens: dict[str, pa.Array]) -> tk.Ints | None:
         """Each row's kind, or -1, by a column of its own, which this takes out of `tokens`."""

@@ -21,9 +21,11 @@ from lakehouse_assets.text.tokens import Ints
 # The kinds of change. READ is a snapshot's row from a connector that does not say which kind of snapshot.
 CHANGE, READ, SNAPSHOT, FIRST_OF_SNAPSHOT = range(4)
 SHARED, NAMELESS = -1, -2  # as a row: several changes may have this position, or it identifies none
+LOOSE = -1  # as a scope: a healthy log may go back to this position, so it never stops a table
 
 WAL = "the write-ahead log"
 GTIDS = "the GTIDs"
+XIDS = "the transaction ids"  # which identify changes, and do not order them
 
 _SNAPSHOTS = dict.fromkeys((True, "true", "last", "last_in_data_collection"), SNAPSHOT)
 _SNAPSHOTS |= dict.fromkeys(("first", "first_in_data_collection"), FIRST_OF_SNAPSHOT)
@@ -80,7 +82,7 @@ def stamps_of(messages: Sequence[Message]) -> tuple[Stamps, dict[int, Log]]:
     if "r" in ops:
         found.kind[:] = (np.array(ops) == "r") * READ
     runs, start = defaultdict[tuple[Any, ...], list[range]](list), 0
-    for alike, run in groupby(sources, attrgetter("name", "snapshot", "file", "server_id")):
+    for alike, run in groupby(sources, attrgetter("name", "snapshot", "file", "server_id", "loose")):
         runs[alike].append(range(start, start := start + len(list(run))))
     for (server, snapshot, *_), own_runs in runs.items():
         rows = [] if len(runs) == 1 else list(chain(*own_runs))
@@ -89,6 +91,8 @@ def stamps_of(messages: Sequence[Message]) -> tuple[Stamps, dict[int, Log]]:
         stamps.row[:] = NAMELESS
         # The connector has put the rows of an incremental snapshot in order.
         names = [""] if snapshot == "incremental" else _place(own, stamps)
+        if own and own[0].loose:
+            stamps.scope[:] = LOOSE
         numbers = {name: Log(server or "", name).number for name in set(names)}
         logs |= {number: Log(server or "", name) for name, number in numbers.items()}
         stamps.log[:] = [numbers[name] for name in (names if len(numbers) > 1 else names[:1])]
@@ -106,6 +110,10 @@ def stamps_of(messages: Sequence[Message]) -> tuple[Stamps, dict[int, Log]]:
 def _place(sources: Sequence[SourceInfo], stamps: Stamps) -> Sequence[str]:
     """Fill in the positions, steps, scopes and rows of one file's changes. Name their log, or each one's."""
     first, gtids = sources[0], list(map(attrgetter("gtid"), sources))
+    if first.xid:  # a server that starts again uses its ids again, but not within the same second
+        stamps.position[:], stamps.step[:] = stamps.time, _ints(sources, "xid")
+        stamps.row[:] = _ints(sources, "row")
+        return [XIDS]
     if first.file or any(gtids):
         pos, start = _ints(sources, "pos"), _binlog_start(first.file or "")
         stamps.position[:] = stamps.step[:] = (start | pos) * ((start >= 0) & (pos > 0) & (pos < 2**36))
@@ -122,7 +130,8 @@ def _place(sources: Sequence[SourceInfo], stamps: Stamps) -> Sequence[str]:
         # Records of transactions interleave. `sequence` begins with the end of the commit before this one.
         commit = _extracted(list(map(attrgetter("sequence"), sources)), _SEQUENCE)
         stamps.position[:], stamps.step[:] = np.where(commit > 0, commit, lsn), lsn
-        stamps.scope[:], stamps.row[:] = _ints(sources, "txid"), np.where(stamps.time > 0, SHARED, NAMELESS)
+        stamps.scope[:] = _ints(sources, "txid")
+        stamps.row[:] = np.where((stamps.time > 0) | (first.row == SHARED), SHARED, NAMELESS)
         return [WAL]
     if not any(it.commit_lsn or it.scn or it.ord for it in sources):
         return [""]

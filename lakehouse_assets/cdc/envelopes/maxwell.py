@@ -27,6 +27,7 @@ class _Row(msgspec.Struct, gc=False):
     position: str | None = None
     server_id: Long | None = None
     gtid: str | None = None
+    xid: Long | None = None
     xoffset: Long | None = None
     commit: bool | None = None
     data: Raw = NULL
@@ -65,6 +66,8 @@ class Maxwell(Parser):
                     gtid=found.gtid,
                     foreign=True,
                 )
+                if found.xid and offset != NAMELESS and not (file or found.gtid):
+                    source.xid, source.loose = found.xid, True
                 key = found.primary_key_columns
                 if not key and records.keys and origin not in parsed.changes:
                     key = _key_names(records.keys[row] or b"")

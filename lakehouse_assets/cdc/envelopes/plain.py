@@ -12,6 +12,7 @@ from msgspec import Raw
 
 from lakehouse_assets.cdc.decode.connect import row_shapes
 from lakehouse_assets.cdc.decode.messages import Dialect, Message, SourceInfo
+from lakehouse_assets.cdc.envelopes import flattened
 from lakehouse_assets.cdc.envelopes.parser import Bad, Parsed, Parser, json_messages, members
 from lakehouse_assets.cdc.envelopes.pieces import Records
 from lakehouse_assets.cdc.spec import Origin
@@ -51,6 +52,10 @@ class Rows(Dialect):
         if len(key) != 1:
             raise tk.BadRow(0, "a tombstone's key must be a JSON object of the table's key columns")
         return {key[0]: tk.from_raw(images)}
+
+    def content(self, row: memoryview) -> bytes:
+        """Flattened Debezium's fields of one delivery do not count."""
+        return flattened.content(row)
 
     def operations(self, tokens: dict[str, pa.Array]) -> tk.Ints | None:
         """Each row's kind. Where several columns tell it, a delete goes first, and then an update."""
@@ -94,7 +99,7 @@ class Json(Parser):
                 parsed.bad.append(Bad(row, f"this is not a JSON object. {hint}", origin))
             else:
                 image, schema = _unwrapped(found) if start == b'{"schema":' else (found, tk.NULL)
-                parsed.add(row, origin, Message("c", tk.NULL, image, at[row], schema))
+                parsed.add(row, origin, flattened.placed(Message("c", tk.NULL, image, at[row], schema)))
         return parsed
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from lakehouse_assets.cdc.changes import order
 from lakehouse_assets.cdc.changes.unfit import owner_of
-from lakehouse_assets.cdc.decode.stamps import CHANGE, Stamps
+from lakehouse_assets.cdc.decode.stamps import CHANGE, LOOSE, XIDS, Stamps
 from lakehouse_assets.cdc.sink.messages import duplicates, epochs
 from lakehouse_assets.cdc.sink.messages.epochs import Gap, Key, Places
 from lakehouse_assets.cdc.sink.messages.offsets import Head
@@ -36,6 +36,7 @@ class Advance:
     overwrite: bool = False
     cutoff: Key | None = None  # what precedes this is void
     late: tuple[Key, int] | None = None  # the first key and time among events that applied ones may outdate
+    surely_late: bool = False  # some of those have positions that a healthy log never goes back to
     doubt: tuple[int, str] | None = None  # an epoch, and the error unless its snapshot has every row
     merged: bool = False  # several tables or servers feed the table
     loaded_by_dms: bool = False  # the events are DMS's, and follow its full load
@@ -151,12 +152,16 @@ def advance(
         head, gap=gap, truncated=max(filter(None, (last, found.cutoff)), default=None)
     )
     late = epochs.late(before.epochs, places) & (truncates if found.overwrite else not spec.append_only)
-    if spec.append_only and not found.overwrite:
-        late = epochs.late(before.epochs, places, stamps) & duplicates.identifiable(stamps)
+    if (unordered := epochs.is_of(stamps, XIDS) | spec.append_only).any() and not found.overwrite:
+        again = epochs.late(before.epochs, places, stamps) & duplicates.identifiable(stamps)
+        late = np.where(unordered, again, late)
+    loose = stamps.scope == LOOSE
+    late &= ~loose | (stamps.time <= max((it.last for it in before.epochs), default=0))
     if found.head.truncated:
         late &= ~places.before(found.head.truncated)
     if late.any():
         found.late = places.extreme(late, last=False), int(stamps.time[late].min())
+        found.surely_late = bool((late & ~loose).any())
     return found
 
 

@@ -286,7 +286,7 @@ class Batch:
                     pieces.append(piece)
                 else:
                     missing[path] = mark.position, mark.time
-        for path, (position, latest) in missing.items():
+        for path, (position, latest) in missing.items() if step.surely_late else ():
             if position >= low and (time <= latest or not shared):
                 harm = "be repeats" if member.spec.append_only else "undo newer changes"
                 raise InvalidInput(

@@ -13,7 +13,17 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from lakehouse_assets.cdc.decode.stamps import CHANGE, FIRST_OF_SNAPSHOT, GTIDS, SNAPSHOT, WAL, Log, Stamps
+from lakehouse_assets.cdc.decode.stamps import (
+    CHANGE,
+    FIRST_OF_SNAPSHOT,
+    GTIDS,
+    LOOSE,
+    SNAPSHOT,
+    WAL,
+    XIDS,
+    Log,
+    Stamps,
+)
 from lakehouse_assets.text.tokens import BadTable, Ints, Mask
 
 ANY = "*"  # as a server: changes that were applied without regard to their logs, and are known by their steps
@@ -227,6 +237,8 @@ def _extend(
         doubtful = stamps.kind[count] >= SNAPSHOT or stamps.position[count] < reached[count]
         reason = "the connector has taken a new snapshot, which does not tell what was deleted before it"
         return count, Gap(0, len(epochs) - 1, reason * bool(doubtful), snapshot=True)
+    if log == XIDS or stamps.scope[count] == LOOSE:
+        return count, None
     if not other[count]:
         reason = f"{log} went back to an earlier position, as after a restore or a switchover"
     elif log.startswith(GTIDS) and name.startswith(GTIDS):
@@ -248,7 +260,7 @@ def _going_back(epoch: Epoch, stamps: Stamps, changes: Mask) -> Mask:
     reused &= (stamps.position == high) & (high == previous(stamps.position * changes, epoch.high[0]))
     time, sent = stamps.time * changes, np.maximum(stamps.sent, stamps.time) * changes
     later = (time > _so_far(time, epoch.last)) & (sent > _so_far(sent, epoch.sent))
-    return np.asarray(later & ((stamps.position < high) | reused))
+    return np.asarray(later & (stamps.scope != LOOSE) & ((stamps.position < high) | reused))
 
 
 def _so_far(values: Ints, start: int) -> Ints:

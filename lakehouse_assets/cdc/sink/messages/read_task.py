@@ -28,6 +28,7 @@ from lakehouse_assets.cdc.sources.messages import Input
 from lakehouse_assets.cdc.spec import Origin, Routes
 from lakehouse_assets.cdc.transforms import Shaping
 from lakehouse_assets.scratch import Scratch, Spilled
+from lakehouse_assets.text import dms
 from lakehouse_assets.text.tokens import BadRow, BadTable, Ints, rows_of
 from storage_core.errors import InvalidInput, LakehouseError
 from storage_core.files.store import FileInfo
@@ -310,7 +311,7 @@ class ReadTask:
         messages = events.picked(parsed.messages, own)
         key = tuple(next(filter(None, map(attrgetter("key"), messages)), ()))
         origins = list(parsed.changes)
-        numbers = block.origin_numbers
+        numbers, from_dms = block.origin_numbers, any(dms.position(it.file.path) for it in self.pieces)
 
         def decode(some: Ints, layout: MessageLayout) -> events.Events:
             chosen = events.picked(messages, some)
@@ -328,7 +329,7 @@ class ReadTask:
                 table = shaping.apply(decoded.table, origins, which[some][decoded.rows], absent=absent)
                 if overlong := overlong_row(table, wanted.partition_by or shaping.spec.partition_by):
                     raise BadRow(*overlong)
-            if block.parser.name not in _UPSERTS or table[order.STAMP[0]].to_numpy().any():  # or DMS's
+            if block.parser.name not in _UPSERTS or (from_dms and table[order.STAMP[0]].to_numpy().any()):
                 table = table.append_column(order.ORIGIN, pa.array(numbers[which[some][decoded.rows]]))
             if block.parser.name == Bson.name and any(incomplete := [it.incomplete for it in chosen]):
                 table = table.append_column(order.INCOMPLETE, pa.array(incomplete).take(decoded.rows))

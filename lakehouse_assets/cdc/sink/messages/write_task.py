@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_assets.cdc.changes import order
-from lakehouse_assets.cdc.decode.stamps import Stamps
+from lakehouse_assets.cdc.decode.stamps import XIDS, Stamps
 from lakehouse_assets.cdc.sink import toast
 from lakehouse_assets.cdc.sink.messages import duplicates, epochs, key_checks, old_keys
 from lakehouse_assets.cdc.sink.messages.advance import Advance
@@ -112,6 +112,13 @@ class WriteTask:
                 void |= duplicates.repeated(stamps, places, contents, lanes)
                 if order.APPLIED in events.column_names:
                     void |= mask(events[order.APPLIED])
+            elif (unordered := epochs.is_of(stamps, XIDS)).any():  # repeats go, and the rest keep their order
+                kinds = events[order.ORIGIN].to_numpy() << 3 | events[order.OP].to_numpy()
+                again = duplicates.repeated(stamps, places, kinds, order.lanes(events, self._paths))
+                if order.APPLIED in events.column_names:
+                    again |= mask(events[order.APPLIED])
+                void |= unordered & again
+                places = places._replace(known=places.known & ~unordered)
             elif order.PARTIAL in events.column_names:  # a repeat of the last delete finds its row gone
                 known = self.advance.known
                 again = epochs.late(known, places, stamps) & ~epochs.late(known, places)
