@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakehouse_assets.cdc.changes import order
 from lakehouse_assets.cdc.envelopes.placed import NONE
 from lakehouse_assets.cdc.sink import exclusions
 from lakehouse_assets.cdc.spec import TableSpec, excludes
@@ -39,6 +40,7 @@ from storage_core.engine import commit_write, definition, plan_write
 from storage_core.errors import about, suggest
 from storage_core.format.options import Options
 from storage_core.format.schema import ROW_KIND, TableSchema
+from storage_core.merge.key_order import find_keys
 from storage_core.read.scan import partition_filter
 from storage_core.types.datatypes import STRING, Field, Type
 from storage_core.write.conform import conformed
@@ -80,8 +82,11 @@ class Inputs:
     operation: str | None = None  # the declared column of operations
     rows: int = 0
 
-    def blocks(self, doing: str, *, for_types: bool = False) -> Iterator[Block]:
-        """Every file from its start. Parquet states its types, so `for_types` reads none of its rows."""
+    def blocks(self, doing: str, *, for_types: bool = False, whole: bool = True) -> Iterator[Block]:
+        """Every file from its start. Parquet states its types, so `for_types` reads none of its rows.
+
+        Exclusions are checked only if these files are the `whole` import.
+        """
         total, done = sum(file.size for file in self.files), 0
         unwanted = TableSpec(exclude_columns=sorted({name.casefold() for name in self.excluded if name}))
         seen: set[str] = set()
@@ -93,7 +98,7 @@ class Inputs:
                 yield replace(block, columns=kept)
                 self.watch(doing, done + block.position, total)
             done += file.size
-        if seen:
+        if seen and whole:
             exclusions.check(
                 unwanted, seen, (), has_schema=all(it.kind.format != "json" for it in self.files)
             )
@@ -124,6 +129,50 @@ class Inputs:
             if it.name not in given and it.type.kind != "VARIANT" and it.default is None
         ]:
             self.warn(f"No file has these columns, so they get no value: {', '.join(absent)}.")
+
+    def check_updates(self, schema: TableSchema, stored: Table | None) -> None:
+        """Refuse an update of DMS's whose row is neither stored nor in the files, since it changed a key."""
+        key = list(schema.primary_key)
+        changes = [it for it in self.files if dms.position(it.name) > dms.FULL_LOAD]
+        others = [it for it in self.files if dms.position(it.name) <= dms.FULL_LOAD]
+        if self.operation or not (key and changes):
+            return
+        stored = stored if stored and stored.latest_snapshot() else None
+        if not (stored or any(dms.position(it.name) for it in others)):
+            return
+        if not (parts := list(self._keys(changes, schema))):
+            return
+        events = pa.concat_tables(parts)
+        rows, numbers = order.grouped(events, key)
+        first, kinds = np.diff(numbers, prepend=-1) != 0, events[ROW_KIND].take(rows)
+        # A row that is deleted while the load runs has changes, and is not in the load.
+        live = tk.mask(pc.not_equal(kinds, "-D"))[np.roll(first, -1)]
+        lacking = events.take(np.sort(rows[first][tk.mask(pc.equal(kinds, "+U"))[first] & live]))
+        wanted = lacking.select(key)
+        found = [stored.lookup(wanted, columns=key).cast(wanted.schema)] if stored and len(wanted) else []
+        for known in chain(found, self._keys(others, schema)):
+            if not len(lacking):
+                return
+            lacking = lacking.filter(find_keys(lacking.select(key).columns, known.select(key).columns) < 0)
+        if len(lacking):
+            row = ", ".join(f"{name}={lacking[name][0]}" for name in key)
+            raise InvalidInput(
+                f"{lacking[order.FILE][0]}: this updates a row that the table lacks ({row}). If an earlier "
+                "file is missing, import it too. If the update changed the row's key, DMS does not name the "
+                f"old one: give --operation-column {dms.OP}, which takes every update as it is, and delete "
+                "the old row with SQL."
+            )
+
+    def _keys(self, files: Sequence[InputFile], schema: TableSchema) -> Iterator[pa.Table]:
+        """The key, the kind and the file of each row of some of the files."""
+        some, fields = replace(self, files=files, warn=lambda _: None), _by_loose_name(schema.fields)
+        fields[ROW_KIND] = Field(-1, ROW_KIND, STRING)
+        for block in some.blocks("Checking the updates", whole=False):
+            columns = some._columns(block, schema, fields)[0]
+            if block.rows and columns.keys() >= {*schema.primary_key}:
+                kinds = columns.get(ROW_KIND, pa.repeat("+I", block.rows))
+                marks = {ROW_KIND: kinds, order.FILE: pa.repeat(block.file, block.rows).dictionary_encode()}
+                yield pa.table({name: columns[name] for name in schema.primary_key} | marks)
 
     def _read(self, file: InputFile, *, for_types: bool) -> Iterator[Block]:
         if file.kind.format == "csv":
@@ -253,6 +302,7 @@ def import_rows(
             partition_filter(where, schema)
             if table and plan_write(table, commit_id=commit_id).replayed:
                 return Imported(schema, created, replayed=True)
+            inputs.check_updates(schema, None if overwrite else table)
             for _ in conformed(inputs.batches(schema, "Checking", overwrite=overwrite), schema):
                 pass
             return Imported(schema, created, inputs.rows)
@@ -284,6 +334,8 @@ def _write(
     table: Table, inputs: Inputs, overwrite: bool, where: str | None, commit_id: tuple[str, int] | None
 ) -> Imported:
     plan = plan_write(table, overwrite=overwrite, where=where, commit_id=commit_id)
+    if not plan.replayed:
+        inputs.check_updates(plan.schema, None if overwrite else table)
     staged = (
         [] if plan.replayed else [plan.run(inputs.batches(plan.schema, "Importing", overwrite=overwrite))]
     )

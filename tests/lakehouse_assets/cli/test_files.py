@@ -69,6 +69,23 @@ def test_dms_changes_apply_after_the_full_load(save, load, rows):
     assert rows() == [(1, "paid"), (3, "'=a,b"), (4, "new")]
 
 
+@pytest.mark.parametrize("together", [True, False])
+def test_import_refuses_an_update_of_dms_that_changed_a_key(cli, save, rows, together):
+    first = save(LOAD, "id,v\n1,a\n2,b\n")
+    healthy = save(CHANGES, "Op,id,v\nU,7,gone\nD,7,gone\nU,2,c\nI,3,d\nU,3,e\n")
+    moved = save(LATER, "Op,id,v\nU,3,f\nU,10,a\n")
+    command = ["import", "ods.t", "--primary-key", "id", moved]
+    if together:
+        command += [first, healthy]
+    else:
+        assert [cli(*command[:-1], it).code for it in (first, healthy)] == [0, 0]
+    for flags in ([], ["--dry-run"]):
+        assert f"{LATER}: this updates a row that the table lacks (id=10)" in cli(*command, *flags).err
+    assert cli(*command, "--operation-column", "Op").code == 0
+    assert cli("sql", "DELETE FROM ods.t WHERE id = 1").code == 0
+    assert rows() == [(10, "a"), (2, "c"), (3, "f")]
+
+
 def test_dms_files_without_a_header_say_how_to_name_their_columns(save, load, rows):
     save(f"t/{CHANGES}", "U,1,paid\nD,2,\n")
     assert "has no header. Give the source table's columns" in load(fails=True)
