@@ -101,6 +101,7 @@ class Wanted(NamedTuple):
 
     table: SourceTable
     append_only: bool = False
+    name: str = "TABLE"  # by which the user declares it, for advice
 
 
 class Decoded(NamedTuple):

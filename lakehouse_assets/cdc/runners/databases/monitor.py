@@ -135,7 +135,7 @@ def preflight(job: Job) -> list[Finding]:
                 problem, stop, fix = str(error).removeprefix(f"{mirror.full_name}: ").partition(". ")
                 findings.append(Finding(f"{mirror.full_name}: {problem}{stop.strip()}", fix))
                 continue
-            wanted += [Wanted(table, mirror.spec.append_only) for table in session.sources(mirror)]
+            wanted += [Wanted(it, mirror.spec.append_only, mirror.name) for it in session.sources(mirror)]
         by_table = session.database.check_tables(wanted) if wanted else {}
         return list(dict.fromkeys([*findings, *(finding for own in by_table.values() for finding in own)]))
 

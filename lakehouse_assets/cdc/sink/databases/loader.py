@@ -121,7 +121,10 @@ class Loader:
     def _begin(self, work: Mapping[Mirror, Sequence[SourceTable]]) -> None:
         def wanted() -> list[Wanted]:
             return [
-                Wanted(it, m.spec.append_only) for m, tables in work.items() if m.healthy for it in tables
+                Wanted(it, m.spec.append_only, m.name)
+                for m, tables in work.items()
+                if m.healthy
+                for it in tables
             ]
 
         for mirror, tables in work.items():

@@ -150,7 +150,7 @@ class MongoDB(Database):
                     fix="Leave it out.",
                 )
             ]
-            for table, _ in wanted
+            for table, *_ in wanted
             if table.detail.get("type") == "timeseries"
         }
 

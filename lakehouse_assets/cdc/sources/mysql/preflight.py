@@ -130,7 +130,7 @@ def check_tables(control: Control, wanted: Sequence[Wanted]) -> Iterator[tuple[O
     """Findings that concern one table."""
     release = version(control)
     taken, ignored = (set(filter(None, names.split(","))) for names in log_status(control, release)[2:4])
-    for table, _ in wanted:
+    for table, *_ in wanted:
         origin, name = table.origin, qualified(table.origin)
         if origin[0] not in taken if taken else origin[0] in ignored:
             fix = "Remove binlog-do-db and binlog-ignore-db from the server's options, and restart it."

@@ -160,7 +160,8 @@ def _logged(
                 else f", since {'its key is deferrable' if table.key else 'it has no primary key'}"
             )
             others = "" if lacking == [root] else f" from {', '.join(map(_shown, lacking[:5]))}"
-            hint = "" if table.key else " If rows are only ever added, declare append_only (--append-only)."
+            flag = f"--append-only {wanted.name}"
+            hint = "" if table.key else f" If rows are only ever added, declare append_only ({flag})."
             yield Finding(f"To mirror {_shown(root)}, the log needs {needs}{others}{cause}.{hint}", fix)
     for leaf in leaves:
         if (

@@ -48,7 +48,7 @@ class Publications:
             if own not in existing:
                 self.query(f"CREATE PUBLICATION {name(own)} WITH ({self.settings}{more})", ignoring=DUPLICATE)
         published, families = catalog.published(), {family[0].oid: family for family in catalog.families()}
-        for table, _ in wanted:
+        for table, *_ in wanted:
             for member, right in self._places(table, families.get(detail_of(table).oid, []), published):
                 has = {it.name for it in published[member.oid]}
                 for own in sorted(self.names, key=lambda it: it != right):
