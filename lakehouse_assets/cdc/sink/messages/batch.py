@@ -199,7 +199,8 @@ class Batch:
         again: dict[int, dict[str, KnownSchema]] = {}
         for member in self._going():
             try:
-                if member.rename([rename for share in self._shares(member) for rename in share.renames]):
+                renames = [rename for share in self._shares(member) for rename in share.renames]
+                if member.rename(renames, skips_lost=self.source.skips_lost):
                     wanted = self._known[member.name] = member.wanted()
                     for at in range(len(self._results)):
                         again.setdefault(at, {})[member.name] = wanted

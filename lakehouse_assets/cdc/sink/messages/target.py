@@ -21,7 +21,7 @@ from lakehouse_assets.cdc.transforms import Shaping
 from lakehouse_assets.text.columns import TypedColumn
 from storage_core import Progress, Table
 from storage_core.engine import Runner, Staged, WritePlan, definition, plan_write
-from storage_core.errors import CommitConflict, LakehouseError, Unsupported, suggest
+from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, Unsupported, suggest
 from storage_core.format.schema import TableSchema
 from storage_core.tasks import on_threads
 from storage_core.types.datatypes import Field
@@ -97,7 +97,7 @@ class MessageTarget(Target):
                 "rows by hand, and remove the truncate message."
             )
 
-    def rename(self, renames: Sequence[Rename]) -> bool:
+    def rename(self, renames: Sequence[Rename], *, skips_lost: bool) -> bool:
         """Follow the source's renames of columns, and say whether any was new."""
         changed = False
         for rename in renames:
@@ -109,10 +109,13 @@ class MessageTarget(Target):
             names = {name.casefold(): name for name in schema.by_name} if schema else {}
             old = names.get(entry.old.casefold())
             if old and entry.new.casefold() in names:
-                self.warn(
-                    f"The source renamed {rename.old} to {rename.new}, but the table has both columns, so "
-                    "the earlier rows keep their values where they are."
-                )
+                problem = f"the source renamed {rename.old} to {rename.new}, but the table has both columns"
+                if not skips_lost:
+                    raise InvalidInput(
+                        f"{problem}. Move the earlier rows' values with SQL, and then sync once with the "
+                        "source option lost=skip."
+                    )
+                self.warn(f"The earlier rows keep their values where they are: {problem}.")
                 continue
             changed, self.renames = True, (*done, entry)
             if self.table and schema:
