@@ -1,6 +1,7 @@
 """Five readers of the Iceberg view: by the table's folder and by REST, on a disk and on S3."""
 
 import os
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import date, timedelta
 from itertools import count
@@ -11,7 +12,7 @@ import pytest
 from pyiceberg.catalog import load_catalog
 
 from storage_core import Catalog, ambient, variant
-from tests.support.iceberg import assert_same, opened
+from tests.support.iceberg import ReaderError, assert_same, opened
 from tests.support.rest import TOKEN
 from tests.support.samples import NESTED, SCALARS, wide
 from tests.support.tables import data
@@ -111,7 +112,7 @@ class Lake:
             settings["io-impl"] = "org.apache.iceberg.hadoop.HadoopFileIO"
         spark.sql(f"SET spark.sql.catalog.{name}=org.apache.iceberg.spark.SparkCatalog")
         for key, value in settings.items():
-            spark.sql(f"SET spark.sql.catalog.{name}.{key}={value}")
+            spark.sql(f"SET `spark.sql.catalog.{name}.{key}`={value}")
         database, own = table.name.split(".")
         source = f"{name}.{table.name}" if rest else f"{name}.`{database}.db`.{own}"
         return spark.sql(f"SELECT * FROM {source} WHERE {where or 'true'}")
@@ -158,12 +159,13 @@ def test_every_type_that_needs_no_copy(reading):
 
 
 def test_times_and_variants(reading):
-    catalog, _, check = reading
+    catalog, reader, check = reading
     columns, rows = wide({sql: values for sql, values in (SCALARS | NESTED).items() if "TIME(" in sql})
     table = catalog.create_table("db.times", columns, primary_key=["id"])
     table.write(rows)
     table.write(data(id=[1]))
-    check(table)
+    with pytest.raises(ReaderError, match="not support time fields") if reader == "spark" else nullcontext():
+        check(table)
     table = catalog.create_table("db.documents", "id INT, v VARIANT, b BLOB, n STRING", primary_key=["id"])
     table.write(
         data(id=[1, 2], v=variant.parse_json(pa.array(['{"a": 1}', None])), b=[b"x", None], n=["a", "b"])
