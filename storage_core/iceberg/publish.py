@@ -20,6 +20,7 @@ from storage_core.iceberg.schema import FIRST_PARTITION_ID, IcebergSchema, Json,
 from storage_core.iceberg.snapshots import Published, build, log, snapshot_id
 from storage_core.iceberg.versions import CONSUMER, LEASE, LEFT_OUT, TAGS_LEFT_OUT, Version
 from storage_core.tasks import Runner, on_threads
+from storage_core.types.datatypes import TIMESTAMPS
 
 _ATTEMPTS = 32
 _CLEAN_UP_EVERY = 256
@@ -174,6 +175,8 @@ def _metadata(
     ids = [number for field in schema.arrow for number in field_ids(field)]
     properties = {
         "gc.enabled": "false",  # Iceberg's own clean-up would delete the table's files
+        # Iceberg's vectorized reader for Spark can take milliseconds for microseconds.
+        "read.parquet.vectorization.enabled": _may_hold_milliseconds(view) and "false",
         "comment": view.schema.comment,
         LEFT_OUT: schema.left_out and json.dumps(schema.left_out),
         TAGS_LEFT_OUT: tags_left_out and json.dumps(tags_left_out),
@@ -201,3 +204,10 @@ def _metadata(
         "snapshot-log": [{"snapshot-id": own, "timestamp-ms": time_ms}],
         "metadata-log": [],
     }
+
+
+def _may_hold_milliseconds(view: View) -> bool:
+    """Whether a timestamp column is stored so, or was before it was widened."""
+    moments = {field.id for field in view.schema.fields if field.type.kind in TIMESTAMPS}
+    earlier = map(view.schemas.get, range(view.schema.id + 1) if moments else ())
+    return any(f.id in moments and f.type.unit == "ms" for schema in earlier for f in schema.fields)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lakehouse_assets.spark.names import register_tables
+from lakehouse_assets.spark import register_tables
 from storage_core import AlreadyExists
 from tests.support.tables import contents, data
 
