@@ -14,7 +14,7 @@ from pyiceberg.catalog import load_catalog
 from storage_core import Catalog, ambient, variant
 from tests.support.iceberg import ReaderError, assert_same, opened
 from tests.support.rest import TOKEN
-from tests.support.samples import NESTED, SCALARS, wide
+from tests.support.samples import NESTED, SCALARS, varied, wide
 from tests.support.tables import data
 
 FULL = bool(os.environ.get("LAKEHOUSE_TEST_FULL"))
@@ -225,4 +225,19 @@ def test_a_commit_that_is_dated_after_the_query_began(reading, monkeypatch):
     later = ambient.now_ms() + timedelta(seconds=20) // timedelta(milliseconds=1)
     monkeypatch.setattr(ambient, "now_ms", lambda: later)
     table.write(data(a=[1]))
+    check(table)
+
+
+def test_flat_columns_in_every_encoding_and_widened(reading):
+    """Iceberg's Spark runtime has another reader for tables with no nested column."""
+    catalog, _, check = reading
+    samples = [sql for sql in SCALARS if sql != "BOOLEAN" and ("TIME" not in sql or "(6)" in sql)]
+    columns, rows = varied(samples, 1200)
+    table = catalog.create_table("db.t", columns)
+    table.write(rows)
+    table.write(pa.concat_tables([rows.slice(0, 9)] * 100))
+    check(table)
+    wider = {"TINYINT": "BIGINT", "INT": "BIGINT", "FLOAT": "DOUBLE", "DECIMAL(5, 2)": "DECIMAL(12, 2)"}
+    wider["DECIMAL(18, 0)"] = "DECIMAL(30, 0)"
+    table.alter(widen={f"c{samples.index(old)}": new for old, new in wider.items()})
     check(table)
