@@ -12,9 +12,9 @@ import dagster as dg
 
 import lakehouse_assets as lh
 from lakehouse_assets import cdc, index
+from lakehouse_assets.common.positions import Seen
 from lakehouse_assets.orchestration import run_history
 from lakehouse_assets.orchestration.steps.ledger import WHOLE, Ledger, Write
-from lakehouse_assets.positions import Seen
 from storage_core import Progress
 from tests.support.changes import insert
 from tests.support.project import Project

@@ -6,7 +6,6 @@ from contextlib import closing
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from lakehouse_assets import fields
 from lakehouse_assets.cdc.envelopes.choice import check_format
 from lakehouse_assets.cdc.plugins import Format, Source
 from lakehouse_assets.cdc.reconciliation import compare
@@ -15,6 +14,7 @@ from lakehouse_assets.cdc.runners import databases, messages
 from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.spec import UNDECLARED, Discover, Routes, TableSpec, check_specs
 from lakehouse_assets.clients import address
+from lakehouse_assets.common import fields
 from lakehouse_assets.publish.publisher import Published, Publisher
 from storage_core import Catalog, Table
 from storage_core.errors import InvalidInput, Unsupported, suggest

@@ -94,7 +94,7 @@ def chosen(catalog: "Catalog", given: list[str] | None) -> list[str]:
         if "." in text and not set(text) & set("*?[") and catalog.table(text):
             found.append(text)
             continue
-        from lakehouse_assets.fields import matches
+        from lakehouse_assets.common.fields import matches
 
         known = catalog.tables()
         fitting = [name for name in known if matches(name, [text if "." in text else f"{text}.*"])]

@@ -248,7 +248,7 @@ def verify(
       lakehouse verify shop.orders --tag 2025-01-31 --output json
     """
     version = arguments.version(snapshot, tag, timestamp)
-    from lakehouse_assets import engines
+    from lakehouse_assets.spark import engines
     from storage_core.engine import history_of
     from storage_core.errors import Corrupt, about
 
@@ -286,7 +286,7 @@ def _steps(
     engine: Engine = Engine.THREADS,
     policy: "Policy | None" = None,
 ) -> "Maintenance":
-    from lakehouse_assets import engines
+    from lakehouse_assets.spark import engines
     from storage_core.engine import maintenance_of
 
     choice = engines.by_size(engine.value, arguments.spark, meter.on_threads)

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any, TypeVar
 
-from lakehouse_assets import extras
 from lakehouse_assets.clients.address import Address
+from lakehouse_assets.common import extras
 from storage_core.errors import InvalidInput, LakehouseError, NotFound, Unavailable
 
 T = TypeVar("T")

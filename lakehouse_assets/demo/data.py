@@ -7,7 +7,7 @@ from zipfile import ZipFile
 import pyarrow as pa
 from pyarrow import csv
 
-from lakehouse_assets.extras import how_to_install
+from lakehouse_assets.common.extras import how_to_install
 from storage_core import Unavailable
 
 # time_hour stays ISO 8601 text, which is how Debezium sends a MySQL TIMESTAMP.

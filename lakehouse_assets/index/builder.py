@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Literal
 
 import pyarrow as pa
 
-from lakehouse_assets import engines
-from lakehouse_assets.fields import engine as check_engine
+from lakehouse_assets.common.fields import engine as check_engine
+from lakehouse_assets.common.positions import Seen, reader_of, release
 from lakehouse_assets.index.definition import (
     COLUMNS,
     OF,
@@ -25,7 +25,7 @@ from lakehouse_assets.index.definition import (
     stored_index,
 )
 from lakehouse_assets.index.entries import changed_entries
-from lakehouse_assets.positions import Seen, reader_of, release
+from lakehouse_assets.spark import engines
 from storage_core import (
     Catalog,
     Commit,

@@ -14,7 +14,7 @@ from typing import Self
 
 import msgspec
 
-from lakehouse_assets.positions import Seen
+from lakehouse_assets.common.positions import Seen
 from storage_core import Corrupt, InvalidInput, Table, Unsupported
 from storage_core.datafiles.data_files import key_ids
 from storage_core.engine.schemas import latest_schema

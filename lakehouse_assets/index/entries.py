@@ -6,8 +6,8 @@ from functools import cached_property, partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakehouse_assets.common.positions import reader_of
 from lakehouse_assets.index.definition import Index, Reflected, as_built, defined_by, entry_fields
-from lakehouse_assets.positions import reader_of
 from storage_core import Corrupt, InvalidInput, NotFound, Table
 from storage_core.engine.reads import plan_between
 from storage_core.engine.versions import view_of

@@ -8,7 +8,7 @@ import dagster as dg
 from dagster_pyspark import LazyPySparkResource
 from pydantic import BaseModel, Field
 
-from lakehouse_assets import fields
+from lakehouse_assets.common import fields
 from lakehouse_assets.orchestration.assets.external import external_table
 from lakehouse_assets.orchestration.assets.index import lookup_index
 from lakehouse_assets.orchestration.assets.materialized import materialized_table

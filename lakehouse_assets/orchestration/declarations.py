@@ -5,7 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 import dagster as dg
 import sqlglot
 
-from lakehouse_assets import cdc, fields
+from lakehouse_assets import cdc
+from lakehouse_assets.common import fields
 from lakehouse_assets.orchestration.partitions import Columns
 
 # Aliases, not subclasses: they are pickled for executors, which must not have to import Dagster.

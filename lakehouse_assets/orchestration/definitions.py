@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import dagster as dg
 
-from lakehouse_assets import fields
 from lakehouse_assets.cdc.spec import Routes
+from lakehouse_assets.common import fields
 from lakehouse_assets.orchestration import specs
 from lakehouse_assets.orchestration.assets.discovered import after_their_syncs, discovered_inputs
 from lakehouse_assets.orchestration.assets.feeds import Joined, joined_table

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import dagster as dg
 from pydantic import Field
 
-from lakehouse_assets.fields import Engine
+from lakehouse_assets.common.fields import Engine
 
 Names = str | list[str]
 Options = dict[str, str | int | bool]

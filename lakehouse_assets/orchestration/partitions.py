@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lakehouse_assets import fields
+from lakehouse_assets.common import fields
 from storage_core import InvalidInput
 from storage_core.errors import suggest
 from storage_core.expr.filters import Term, Where, all_of, any_of, one_of

@@ -7,7 +7,7 @@ import dagster as dg
 from dagster_pyspark import LazyPySparkResource, PySparkResource
 from pydantic import Field, PrivateAttr
 
-from lakehouse_assets import fields
+from lakehouse_assets.common import fields
 from storage_core import Catalog, InvalidInput, Table
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 import dagster as dg
 from dagster_shared.check import CheckError
 
-from lakehouse_assets import fields
+from lakehouse_assets.common import fields
 from storage_core import InvalidInput
 
 # The metadata entry that describes an asset's table. Users of the IO manager write the same one.

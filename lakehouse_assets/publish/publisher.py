@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import msgspec
 import pyarrow as pa
 
-from lakehouse_assets import checksums
 from lakehouse_assets.clients.address import Address
-from lakehouse_assets.positions import Seen
+from lakehouse_assets.common import checksums
+from lakehouse_assets.common.positions import Seen
 from lakehouse_assets.publish.messages import Encoder
 from lakehouse_assets.publish.topic import Topic
 from storage_core import Table

@@ -15,7 +15,7 @@ from pyspark import SparkContext
 from pyspark.errors import PySparkImportError, PySparkRuntimeError
 from pyspark.sql import SparkSession
 
-from lakehouse_assets.extras import how_to_install
+from lakehouse_assets.common.extras import how_to_install
 from storage_core.errors import InvalidInput, Unavailable
 
 OLDEST_JAVA = 17

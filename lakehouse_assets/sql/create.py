@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from lakehouse_assets.common.positions import release
 from lakehouse_assets.index.definition import OF
-from lakehouse_assets.positions import release
 from lakehouse_assets.sql import results
 from lakehouse_assets.sql.columns import definitions, read_column
 from lakehouse_assets.sql.cursor import Cursor, whole

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 from zoneinfo import ZoneInfo
 
-from lakehouse_assets import engines
+from lakehouse_assets.spark import engines
 from storage_core import Catalog, InvalidInput, NotFound, Table, Unsupported
 from storage_core.expr.sql_text import identifier
 from storage_core.format.snapshot import from_millis

@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 import pytest
 
 import lakehouse_assets as lh
-from lakehouse_assets import engines, index
+from lakehouse_assets import index
 from lakehouse_assets.demo.feed import Feed
+from lakehouse_assets.spark import engines
 from storage_core import Catalog
 from storage_core.format.materialized import QUERY_OPTION
 from tests.end_to_end.deployment import deployed, environment, process, until

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from lakehouse_assets import cdc, extras
+from lakehouse_assets import cdc
 from lakehouse_assets.clients.address import DATABASES
+from lakehouse_assets.common import extras
 from storage_core import Unsupported
 
-PROJECT = tomllib.loads((Path(extras.__file__).parents[1] / "pyproject.toml").read_text())["project"]
+PROJECT = tomllib.loads((Path(extras.__file__).parents[2] / "pyproject.toml").read_text())["project"]
 
 
 @pytest.mark.parametrize("extra", sorted({*extras.EXTRAS, *DATABASES, "kafka"}))

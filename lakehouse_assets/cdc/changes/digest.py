@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from lakehouse_assets import checksums
 from lakehouse_assets.cdc.changes import order
+from lakehouse_assets.common import checksums
 
 CHUNKS = 512
 SUM, COUNT = order.PREFIX + "checksum", order.PREFIX + "count"

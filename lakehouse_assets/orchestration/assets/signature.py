@@ -7,7 +7,7 @@ from typing import Any
 
 import dagster as dg
 
-from lakehouse_assets import fields
+from lakehouse_assets.common import fields
 from lakehouse_assets.orchestration.declarations import In
 from lakehouse_assets.orchestration.resource import RESOURCE_KEY
 from lakehouse_assets.orchestration.steps import frames

@@ -6,10 +6,11 @@ from typing import Any, Unpack
 
 import dagster as dg
 
-from lakehouse_assets import cdc, fields
+from lakehouse_assets import cdc
 from lakehouse_assets.cdc.api import check_source
 from lakehouse_assets.cdc.spec import declared_fields
 from lakehouse_assets.clients import address
+from lakehouse_assets.common import fields
 from lakehouse_assets.orchestration import specs
 from lakehouse_assets.orchestration.assets.multi_asset import assets_definition
 from lakehouse_assets.orchestration.steps import checks, report

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 import dagster as dg
 import pyarrow as pa
 
-from lakehouse_assets import fields
+from lakehouse_assets.common import fields
 from lakehouse_assets.orchestration import specs
 from lakehouse_assets.orchestration.assets.code_version import fingerprint
 from lakehouse_assets.orchestration.assets.multi_asset import assets_definition

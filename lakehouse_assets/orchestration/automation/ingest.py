@@ -7,8 +7,9 @@ from datetime import timedelta
 
 import dagster as dg
 
-from lakehouse_assets import cdc, fields
+from lakehouse_assets import cdc
 from lakehouse_assets.cdc.spec import UNDECLARED
+from lakehouse_assets.common import fields
 from lakehouse_assets.orchestration.automation import audit
 from lakehouse_assets.orchestration.automation.tick import Pace, Tick, asset_job, sensor
 from lakehouse_assets.orchestration.run_history import LONGEST_WAIT

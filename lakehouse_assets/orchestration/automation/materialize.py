@@ -6,7 +6,7 @@ from typing import Any
 
 import dagster as dg
 
-from lakehouse_assets import fields
+from lakehouse_assets.common import fields
 from lakehouse_assets.orchestration.assets.materialized import Materialized
 from lakehouse_assets.orchestration.automation.tick import Pace, Tick, asset_job, schedule, sensor
 from lakehouse_assets.sql.materialized.status import staleness

@@ -8,6 +8,7 @@ from graphlib import TopologicalSorter
 import dagster as dg
 import msgspec
 
+from lakehouse_assets.common.positions import Seen
 from lakehouse_assets.orchestration import specs
 from lakehouse_assets.orchestration.automation.tick import Pace, Tick, asset_job, sensor
 from lakehouse_assets.orchestration.steps import checks, ranges, staleness
@@ -15,7 +16,6 @@ from lakehouse_assets.orchestration.steps.derived_table import Derived
 from lakehouse_assets.orchestration.steps.expiry import EXPIRY_TAG, Expired, last_expiries
 from lakehouse_assets.orchestration.steps.ledger import WHOLE, Ledger
 from lakehouse_assets.orchestration.steps.repair import Repair, Trail
-from lakehouse_assets.positions import Seen
 
 # How long a table lets busy upstream tables finish. Under a steady stream they never would.
 PATIENCE = timedelta(minutes=5)

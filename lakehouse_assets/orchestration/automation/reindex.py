@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import dagster as dg
 
-from lakehouse_assets import fields, index
+from lakehouse_assets import index
+from lakehouse_assets.common import fields
 from lakehouse_assets.orchestration.assets.index import Lookup
 from lakehouse_assets.orchestration.automation.tick import Pace, Tick, asset_job, sensor
 from lakehouse_assets.orchestration.steps import checks

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import dagster as dg
 import msgspec
 
-from lakehouse_assets import fields
+from lakehouse_assets.common import fields
 from lakehouse_assets.orchestration import specs
 from lakehouse_assets.orchestration.resource import RESOURCE_KEY, Lakehouse
 from lakehouse_assets.orchestration.run_history import (

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import dagster as dg
 
-from lakehouse_assets import fields
+from lakehouse_assets.common import fields
 from lakehouse_assets.orchestration.automation.tick import Pace, Tick, sensor
 from lakehouse_assets.orchestration.steps import report
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import dagster as dg
 
-from lakehouse_assets import fields
+from lakehouse_assets.common import fields
 from lakehouse_assets.orchestration.automation.tick import Pace, Tick, schedule, sensor
 from lakehouse_assets.orchestration.maintenance import jobs
 from lakehouse_assets.orchestration.maintenance.policy import Scope

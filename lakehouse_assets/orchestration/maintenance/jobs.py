@@ -6,12 +6,13 @@ from typing import Any
 import dagster as dg
 from pydantic import Field
 
-from lakehouse_assets import engines, fields
+from lakehouse_assets.common import fields
 from lakehouse_assets.orchestration.maintenance.policy import Scope
 from lakehouse_assets.orchestration.resource import RESOURCE_KEY
 from lakehouse_assets.orchestration.steps import checks, report
 from lakehouse_assets.orchestration.steps.progress_log import logging_progress
 from lakehouse_assets.orchestration.steps.redaction import redacted, redacting
+from lakehouse_assets.spark import engines
 from storage_core import LakehouseError
 from storage_core.engine import Compacted, Expired, Maintenance, Tagged, maintenance_of
 

@@ -9,9 +9,9 @@ from zoneinfo import ZoneInfo
 
 import dagster as dg
 
-from lakehouse_assets import fields
 from lakehouse_assets.cdc.sink.messages.offsets import HEAD
-from lakehouse_assets.fields import matches
+from lakehouse_assets.common import fields
+from lakehouse_assets.common.fields import matches
 from lakehouse_assets.orchestration.specs import check_cron
 from storage_core import Catalog, Corrupt, InvalidInput, NotFound, Table
 from storage_core.engine import COMPACT_AT, TAG_PERIODS, Policy, TagSchedule

@@ -7,9 +7,9 @@ from typing import Any
 
 import dagster as dg
 
-from lakehouse_assets import fields
 from lakehouse_assets.cdc import Comparison
 from lakehouse_assets.cdc.results import DIFFERENCE
+from lakehouse_assets.common import fields
 from storage_core import Table
 from storage_core.engine import COMPACT_AT, Backlog, maintenance_of
 from storage_core.format.option_values import spell_duration

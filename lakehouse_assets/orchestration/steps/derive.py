@@ -8,6 +8,7 @@ from typing import Any
 
 import dagster as dg
 
+from lakehouse_assets.common.positions import Seen
 from lakehouse_assets.orchestration import run_history, specs
 from lakehouse_assets.orchestration.declarations import In
 from lakehouse_assets.orchestration.partitions import time_dimension
@@ -19,7 +20,6 @@ from lakehouse_assets.orchestration.steps.ledger import WHOLE, Ledger
 from lakehouse_assets.orchestration.steps.progress_log import logging_progress
 from lakehouse_assets.orchestration.steps.repair import Repair
 from lakehouse_assets.orchestration.steps.session import borrowed
-from lakehouse_assets.positions import Seen
 from storage_core import CommitConflict, InvalidInput
 
 _ATTEMPTS = 3

@@ -7,11 +7,11 @@ from typing import Any
 
 import dagster as dg
 
+from lakehouse_assets.common.positions import Seen
 from lakehouse_assets.orchestration.declarations import In
 from lakehouse_assets.orchestration.steps import frames
 from lakehouse_assets.orchestration.steps.ledger import Write
 from lakehouse_assets.orchestration.steps.target import Target
-from lakehouse_assets.positions import Seen
 
 Check = Callable[[Any], bool | dg.AssetCheckResult]
 

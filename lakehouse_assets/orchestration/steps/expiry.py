@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import msgspec
 
-from lakehouse_assets.positions import Seen
+from lakehouse_assets.common.positions import Seen
 from storage_core import Snapshot, Table
 from storage_core.engine import definition
 from storage_core.engine.versions import is_ours, last_row_expiry, snapshots_between, view_of

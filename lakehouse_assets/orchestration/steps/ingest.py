@@ -7,10 +7,11 @@ from typing import Any, TypeVar, cast
 
 import dagster as dg
 
-from lakehouse_assets import cdc, fields
+from lakehouse_assets import cdc
 from lakehouse_assets.cdc.sink.databases.state import StoredState
 from lakehouse_assets.cdc.spec import UNDECLARED
 from lakehouse_assets.clients.address import Address
+from lakehouse_assets.common import fields
 from lakehouse_assets.orchestration import specs
 from lakehouse_assets.orchestration.resource import Lakehouse, from_environment
 from lakehouse_assets.orchestration.steps import checks, report

@@ -10,6 +10,7 @@ from typing import Any
 import dagster as dg
 import pyarrow as pa
 
+from lakehouse_assets.common.positions import Seen
 from lakehouse_assets.orchestration import specs
 from lakehouse_assets.orchestration.declarations import In, selected
 from lakehouse_assets.orchestration.partitions import PartitionLayout
@@ -17,7 +18,6 @@ from lakehouse_assets.orchestration.resource import Lakehouse
 from lakehouse_assets.orchestration.steps import frames
 from lakehouse_assets.orchestration.steps.ledger import WHOLE, Ledger, progress_name
 from lakehouse_assets.orchestration.steps.target import Target
-from lakehouse_assets.positions import Seen
 from storage_core import NotFound, SnapshotExpired, Table, Unavailable, Unsupported
 from storage_core.engine import definition
 from storage_core.engine.versions import frozen

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from lakehouse_assets.positions import Seen
+from lakehouse_assets.common.positions import Seen
 from storage_core import Corrupt, Table, Unsupported
 
 WHOLE = ""  # The only key of an asset without partitions.

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import dagster as dg
 import msgspec
 
+from lakehouse_assets.common.positions import Seen
 from lakehouse_assets.orchestration.partitions import time_dimension, time_window
 from lakehouse_assets.orchestration.steps import ranges
 from lakehouse_assets.orchestration.steps.derived_table import Derived
@@ -26,7 +27,6 @@ from lakehouse_assets.orchestration.steps.expiry import Expired, between_expirie
 from lakehouse_assets.orchestration.steps.inputs import Window
 from lakehouse_assets.orchestration.steps.ledger import Ledger, Write
 from lakehouse_assets.orchestration.steps.staleness import LateChanges
-from lakehouse_assets.positions import Seen
 from storage_core import NotFound, Table, Unavailable, Unsupported
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import dagster as dg
 import pyarrow as pa
 
+from lakehouse_assets.common.positions import Seen
 from lakehouse_assets.orchestration.resource import Lakehouse
 from lakehouse_assets.orchestration.steps.publish import Published
 from lakehouse_assets.orchestration.steps.target import Target
-from lakehouse_assets.positions import Seen
 from storage_core import Commit, LakehouseError, Table, variant
 from storage_core.engine import definition, history_of
 from storage_core.expr.filters import Where

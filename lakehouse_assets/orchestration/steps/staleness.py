@@ -9,12 +9,12 @@ from typing import Any
 import dagster as dg
 import msgspec
 
+from lakehouse_assets.common.positions import Seen
 from lakehouse_assets.orchestration.steps import ranges
 from lakehouse_assets.orchestration.steps.derived_table import Derived
 from lakehouse_assets.orchestration.steps.expiry import Expired
 from lakehouse_assets.orchestration.steps.inputs import Window, window_of
 from lakehouse_assets.orchestration.steps.ledger import Ledger
-from lakehouse_assets.positions import Seen
 
 # The snapshot that a write must have read to hold the change, and perhaps the uuid of one that does not.
 _Note = int | tuple[int, str | None]

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, get_args
 import dagster as dg
 import pyarrow as pa
 
-from lakehouse_assets import fields
+from lakehouse_assets.common import fields
 from lakehouse_assets.orchestration.partitions import Columns, PartitionLayout
 from storage_core import Catalog, InvalidInput, Table
 from storage_core.catalog.folder import new_schema

@@ -13,7 +13,7 @@ from pyspark.sql import datasource as ds
 from pyspark.sql.types import StructType
 
 from lakehouse_assets.common import build
-from lakehouse_assets.scratch import Scratch, Spilled
+from lakehouse_assets.common.scratch import Scratch, Spilled
 from lakehouse_assets.spark.format.options import Options
 from lakehouse_assets.spark.stream_ids import QUERY_ID, stream_commit_id
 from lakehouse_assets.spark.types import from_spark_rows, meant_schema, to_arrow_schema

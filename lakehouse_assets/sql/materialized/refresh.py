@@ -11,7 +11,7 @@ from typing import Literal
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from lakehouse_assets.positions import reader_of, release
+from lakehouse_assets.common.positions import reader_of, release
 from lakehouse_assets.spark.actions import run_action, stop_if_cancelled
 from lakehouse_assets.spark.failures import is_spark_failure
 from lakehouse_assets.spark.writer import commit_runner, stage

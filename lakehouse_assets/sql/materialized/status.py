@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from graphlib import TopologicalSorter
 
-from lakehouse_assets.positions import Seen
+from lakehouse_assets.common.positions import Seen
 from lakehouse_assets.sql.create import Definition
 from lakehouse_assets.sql.materialized.stored import Input, MaterializedQuery, Reflected, stored_in
 from lakehouse_assets.sql.plan import Plan

@@ -9,7 +9,7 @@ from typing import Self
 
 import msgspec
 
-from lakehouse_assets.positions import Seen
+from lakehouse_assets.common.positions import Seen
 from lakehouse_assets.sql.properties import MATERIALIZED
 from lakehouse_assets.sql.references import find_references, without_shorthand
 from lakehouse_assets.sql.session import zone_named

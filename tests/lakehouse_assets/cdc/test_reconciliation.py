@@ -7,12 +7,13 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from lakehouse_assets import cdc, checksums
+from lakehouse_assets import cdc
 from lakehouse_assets.cdc import Discover, TableSpec
 from lakehouse_assets.cdc.changes import digest
 from lakehouse_assets.cdc.reconciliation import compare
 from lakehouse_assets.cdc.runners.databases import follower
 from lakehouse_assets.cdc.sink.databases import uniqueness
+from lakehouse_assets.common import checksums
 from storage_core import Unsupported
 from tests.support.mysql import Shop
 

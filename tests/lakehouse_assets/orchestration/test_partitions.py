@@ -9,10 +9,10 @@ import dagster as dg
 import pyarrow as pa
 import pytest
 
+from lakehouse_assets.common.positions import Seen
 from lakehouse_assets.orchestration.partitions import PartitionLayout
 from lakehouse_assets.orchestration.steps import ranges
 from lakehouse_assets.orchestration.steps.ledger import Ledger, Write
-from lakehouse_assets.positions import Seen
 from storage_core import Corrupt, InvalidInput, Unsupported
 
 CLOCKS = {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lakehouse_assets.engines import AUTO_BYTES, by_size
+from lakehouse_assets.spark.engines import AUTO_BYTES, by_size
 from lakehouse_assets.spark.session import local_session, require_java, start_session
 from storage_core.errors import InvalidInput, Unavailable
 

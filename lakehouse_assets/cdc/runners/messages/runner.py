@@ -6,7 +6,6 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from lakehouse_assets import engines
 from lakehouse_assets.cdc.results import TableResult
 from lakehouse_assets.cdc.runners.backoff import Backoff
 from lakehouse_assets.cdc.runners.messages.cohorts import Cohort, settled
@@ -20,7 +19,8 @@ from lakehouse_assets.cdc.sources.files.source import Files
 from lakehouse_assets.cdc.sources.ledger import Ledger
 from lakehouse_assets.cdc.sources.messages import Input, Listing
 from lakehouse_assets.cdc.spec import UNDECLARED
-from lakehouse_assets.scratch import Scratch
+from lakehouse_assets.common.scratch import Scratch
+from lakehouse_assets.spark import engines
 from storage_core.catalog.catalog import store_of
 from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, NotFound, Unavailable
 from storage_core.tasks import Runner, on_threads

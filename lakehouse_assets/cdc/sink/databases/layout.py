@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from lakehouse_assets import checksums
 from lakehouse_assets.cdc.changes import order, unfit
 from lakehouse_assets.cdc.sink import exclusions
 from lakehouse_assets.cdc.sink.databases import keyless
@@ -16,6 +15,7 @@ from lakehouse_assets.cdc.sink.tables import bare
 from lakehouse_assets.cdc.sources.database import GUESSED, Reading, SourceTable
 from lakehouse_assets.cdc.spec import declared_type, excludes, qualified
 from lakehouse_assets.cdc.transforms import Shaping
+from lakehouse_assets.common import checksums
 from storage_core.errors import InvalidInput
 from storage_core.format.partitions import check_folders
 from storage_core.format.schema import TableSchema

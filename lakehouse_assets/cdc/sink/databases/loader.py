@@ -9,7 +9,6 @@ from typing import TypeVar
 import msgspec
 import pyarrow as pa
 
-from lakehouse_assets import engines
 from lakehouse_assets.cdc.sink.databases import columns, keyless
 from lakehouse_assets.cdc.sink.databases.dropped import DroppedValues
 from lakehouse_assets.cdc.sink.databases.keys import check_keys, is_keyless, key_problem
@@ -21,6 +20,7 @@ from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.sources.database import Database, Position, Reading, SourceTable, Wanted
 from lakehouse_assets.cdc.sources.settings import Settings
 from lakehouse_assets.cdc.spec import Origin, excludes, qualified
+from lakehouse_assets.spark import engines
 from lakehouse_assets.text.tokens import BadRow
 from storage_core.engine import Runner, Staged, WritePlan
 from storage_core.errors import InvalidInput, LakehouseError, Unavailable

@@ -15,7 +15,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_assets import checksums
 from lakehouse_assets.cdc.changes import order, unfit
 from lakehouse_assets.cdc.changes.digest import Digest, per_key
 from lakehouse_assets.cdc.sink.databases import keyless
@@ -31,6 +30,7 @@ from lakehouse_assets.cdc.sources.database import (
     SourceColumn,
     trimmed,
 )
+from lakehouse_assets.common import checksums
 from lakehouse_assets.text.tokens import Mask
 from storage_core.engine import definition
 from storage_core.errors import InvalidInput

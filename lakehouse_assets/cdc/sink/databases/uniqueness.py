@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from lakehouse_assets import checksums
 from lakehouse_assets.cdc.changes import order
 from lakehouse_assets.cdc.changes.digest import COUNT, Digest
 from lakehouse_assets.cdc.results import shown
@@ -19,6 +18,7 @@ from lakehouse_assets.cdc.sink.databases.mirror import MustReload
 from lakehouse_assets.cdc.sources.database import Database, Reading, SourceTable
 from lakehouse_assets.cdc.spec import TableSpec, qualified
 from lakehouse_assets.cdc.transforms import Shaping
+from lakehouse_assets.common import checksums
 from lakehouse_assets.text.tokens import Ints, Mask
 from storage_core import Table
 from storage_core.errors import InvalidInput

@@ -24,7 +24,7 @@ from lakehouse_assets.cdc.sink.messages.write_task import WriteTask
 from lakehouse_assets.cdc.sources.ledger import Ledger, Mark, entries_after
 from lakehouse_assets.cdc.sources.messages import Input, Listing, Plan
 from lakehouse_assets.cdc.spec import Origin
-from lakehouse_assets.scratch import Scratch
+from lakehouse_assets.common.scratch import Scratch
 from lakehouse_assets.text.columns import TypedColumn, merged
 from storage_core.engine import Staged, plan_write
 from storage_core.errors import InvalidInput, LakehouseError, NotFound

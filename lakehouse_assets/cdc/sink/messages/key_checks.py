@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from lakehouse_assets import checksums
 from lakehouse_assets.cdc.changes import order
 from lakehouse_assets.cdc.decode.stamps import CHANGE, SNAPSHOT, Stamps
+from lakehouse_assets.common import checksums
 from lakehouse_assets.text.tokens import BadRow, Mask, mask
 from storage_core import Table
 from storage_core.format.schema import DELETE, INSERT, UPDATE_AFTER

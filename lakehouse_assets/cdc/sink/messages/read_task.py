@@ -27,7 +27,7 @@ from lakehouse_assets.cdc.sources.ledger import Mark
 from lakehouse_assets.cdc.sources.messages import Input
 from lakehouse_assets.cdc.spec import Origin, Routes
 from lakehouse_assets.cdc.transforms import Shaping
-from lakehouse_assets.scratch import Scratch, Spilled
+from lakehouse_assets.common.scratch import Scratch, Spilled
 from lakehouse_assets.text import dms
 from lakehouse_assets.text.tokens import BadRow, BadTable, Ints, rows_of
 from storage_core.errors import InvalidInput, LakehouseError

@@ -16,7 +16,7 @@ from lakehouse_assets.cdc.sink.messages.advance import Advance
 from lakehouse_assets.cdc.sink.messages.read_task import ReadTask
 from lakehouse_assets.cdc.sources.messages import Input
 from lakehouse_assets.cdc.spec import TableSpec
-from lakehouse_assets.scratch import Scratch, Spilled
+from lakehouse_assets.common.scratch import Scratch, Spilled
 from lakehouse_assets.text.tokens import BadRow, mask
 from storage_core import Table
 from storage_core.engine import Staged, WritePlan

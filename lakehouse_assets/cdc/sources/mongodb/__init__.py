@@ -1,8 +1,8 @@
 """MongoDB as a source: chunks of its collections, then a change stream."""
 
-from lakehouse_assets import extras
 from lakehouse_assets.cdc.sources.database import Database
 from lakehouse_assets.clients.address import Address
+from lakehouse_assets.common import extras
 
 
 def connect(address: Address, reader: str) -> Database:

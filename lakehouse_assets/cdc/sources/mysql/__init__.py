@@ -4,9 +4,9 @@ A value is the same whether it comes from a SELECT or from the log. Whatever may
 logging them makes a table stale, so that it is loaded again. Types and DDL are read by `cdc.mysql_dialect`.
 """
 
-from lakehouse_assets import extras
 from lakehouse_assets.cdc.sources.database import Database
 from lakehouse_assets.clients.address import Address
+from lakehouse_assets.common import extras
 
 
 def connect(address: Address, reader: str) -> Database:

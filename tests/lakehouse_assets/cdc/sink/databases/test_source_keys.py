@@ -9,8 +9,9 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from lakehouse_assets import cdc, checksums
+from lakehouse_assets import cdc
 from lakehouse_assets.cdc import Discover, TableSpec
+from lakehouse_assets.common import checksums
 from tests.support.mysql import Shop
 from tests.support.seeds import seeds
 

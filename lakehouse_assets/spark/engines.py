@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
-from lakehouse_assets import fields
+from lakehouse_assets.common import fields
 from storage_core.errors import Unavailable
 from storage_core.tasks import Runner, on_threads
 
