@@ -81,7 +81,7 @@ def cycle(table, files, buckets, lap):
         with lap.timed("tasks"):
             return [files.merged(task.bucket, task.pick) for task in tasks]
 
-    history = engine.history_of(table)
+    history = table._history
     before = sum(entry.file.size for entry in history.current().entries())
     entries = [entry for bucket in buckets for entry in bucket.entries(files.run(WRITTEN, 0))]
     with lap.timed("Committing the write"):
@@ -105,11 +105,11 @@ def run(bench):
         for name in ("d.t", "d.sample")
     )
     sample.write(pa.table([[1], ["Ada Lovelace"], ["paid"], [9.5], ["a note"]], table.schema.names))
-    (template,) = engine.history_of(sample).current().entries()
+    (template,) = sample._history.current().entries()
     files = Files(template.file, engine.definition(table))
     states = replay(bench, files, Bucket(template.partition, 0, total))
     buckets = [replace(states[number % PHASES], bucket=number) for number in range(total)]
-    append(engine.history_of(table), [e for b in buckets for e in b.entries(map(renamed, b.files))])
+    append(table._history, [e for b in buckets for e in b.entries(map(renamed, b.files))])
     medians = bench.race({"ours": partial(cycle, table, files, buckets)}, expected=True)
     bench.report(MANY, "Manifest entries", medians.pop("entries"), unit="")
     for step, seconds in medians.items():

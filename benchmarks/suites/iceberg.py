@@ -24,7 +24,7 @@ from lakehouse_assets import cdc
 from storage_core import Catalog
 from storage_core.catalog.folder import Folder
 from storage_core.catalog.server.listener import Server, Settings
-from storage_core.files.store import open_store
+from storage_core.files.locations import open_store
 from tests.support.iceberg import Engine
 
 _SPAWN = multiprocessing.get_context("spawn")

@@ -55,7 +55,7 @@ def aged(bench, files, scattered):
         sample.overwrite(
             pa.table([[0], [1], ["Ada Lovelace"], ["paid"], [9.5], ["a note"]], table.schema.names)
         )
-        history, (template,) = engine.history_of(table), engine.history_of(sample).current().entries()
+        history, (template,) = table._history, sample._history.current().entries()
         types = engine.definition(table).types(["part"])
         for number in range(history.current().id, len(commits)):
             commit(history, partial(change_of, template, types, commits[number]))

@@ -7,7 +7,7 @@ from typing import Literal
 import pyarrow as pa
 
 from storage_core import Commit, LakehouseError
-from storage_core.format.snapshot import from_millis
+from storage_core.engine.versions import from_millis
 
 DIFFERENCE = "_difference"
 

@@ -12,9 +12,9 @@ import pyarrow as pa
 from lakehouse_assets.cdc.changes import working_copies
 from lakehouse_assets.cdc.changes.letter_case import field_of
 from lakehouse_assets.cdc.changes.unfit import owner_of
+from storage_core.engine.schemas import option_texts
 from storage_core.errors import InvalidInput, about
 from storage_core.expr.computed import Expression
-from storage_core.format.validation import option_texts
 from storage_core.types.datatypes import Field, Type, type_from_arrow
 from storage_core.types.parser import parse_type
 

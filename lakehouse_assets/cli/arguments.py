@@ -77,7 +77,7 @@ def repeated(metavar: str, text: str) -> Any:
 def existing(warehouse: str) -> "Catalog":
     """The catalog of a warehouse that must be there already, so that a typo is not an empty answer."""
     from storage_core import Catalog
-    from storage_core.catalog.names import is_server
+    from storage_core.engine.catalogs import is_server
 
     catalog = Catalog(warehouse)
     if not is_server(warehouse) and "://" not in catalog.warehouse and not Path(catalog.warehouse).is_dir():

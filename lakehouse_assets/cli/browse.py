@@ -68,7 +68,7 @@ def tables(tables: Tables = None, *, warehouse: Warehouse, output: Output = Form
 def kind_of(options: Mapping[str, str]) -> str:
     """What a table with these options is: "index", "materialized" or "table"."""
     from lakehouse_assets.index.definition import OF
-    from storage_core.format.materialized import QUERY_OPTION
+    from storage_core.engine.schemas import QUERY_OPTION
 
     if OF in options:
         return "index"
@@ -76,13 +76,13 @@ def kind_of(options: Mapping[str, str]) -> str:
 
 
 def _describe(catalog: "Catalog", name: str) -> tuple[Record, LakehouseError | None]:
+    from storage_core.engine.reads import plan_view_scan
     from storage_core.engine.versions import view_of
-    from storage_core.read.scan import plan_scan
 
     try:
         with about(name):
             view = view_of(catalog.table(name))
-            rows = plan_scan(view, []).count()
+            rows = plan_view_scan(view, []).count()
     except LakehouseError as error:
         return {"table": name, "error": str(error)}, error
     schema, latest = view.schema, view.snapshot

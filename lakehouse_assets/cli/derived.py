@@ -115,7 +115,7 @@ def reindex(
     from lakehouse_assets import index
     from lakehouse_assets.index.builder import has_its_files
     from lakehouse_assets.index.definition import stored_index
-    from storage_core.engine import history_of
+    from storage_core.engine.versions import view_of
 
     catalog = existing(warehouse)
 
@@ -130,7 +130,7 @@ def reindex(
                 full
                 or lag is not None
                 or declared != stored
-                or not has_its_files(history_of(catalog.table(name)).current())
+                or not has_its_files(view_of(catalog.table(name)))
             )
             return {**record, "status": outcome(is_due, dry)}
         done = index.refresh(catalog, declared, rebuild=full, engine=engine.value, spark=arguments.spark)

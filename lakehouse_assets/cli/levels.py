@@ -14,9 +14,8 @@ from lakehouse_assets.cli.report import byte_size, report
 from storage_core.errors import about
 
 if TYPE_CHECKING:
-    from storage_core.format.entries import DataFile
-    from storage_core.history.view import View
-    from storage_core.lsm.bucket import Bucket
+    from storage_core.engine.reads import Bucket, DataFile
+    from storage_core.engine.versions import View
 
 _BAR_WIDTH = 28
 _EIGHTHS = "▏▎▍▌▋▊▉█"
@@ -52,8 +51,8 @@ def levels(
     """
     version = arguments.version(snapshot, tag, timestamp)
     from storage_core.engine import maintenance_of
+    from storage_core.engine.reads import buckets_where, partition_filter
     from storage_core.engine.versions import view_of
-    from storage_core.read.scan import buckets_where, partition_filter
 
     table = arguments.existing(warehouse).table(name)
     with about(name):
@@ -90,7 +89,7 @@ def levels(
 
 
 def _records(view: "View", buckets: "list[Bucket]", by: Group) -> list[dict[str, Any]]:
-    from storage_core.format.partitions import describe
+    from storage_core.engine.rows import describe
 
     files: dict[tuple[Any, ...], list[DataFile]] = defaultdict(list)
     runs: dict[tuple[Any, ...], int] = defaultdict(int)
@@ -114,7 +113,7 @@ def _records(view: "View", buckets: "list[Bucket]", by: Group) -> list[dict[str,
 
 
 def _runs(view: "View", bucket: "Bucket") -> int | None:
-    from storage_core.lsm.bucket import sorted_runs
+    from storage_core.engine.reads import sorted_runs
 
     return len(sorted_runs(bucket.files, view.schema)) if view.schema.primary_key else None
 

@@ -249,7 +249,7 @@ def verify(
     """
     version = arguments.version(snapshot, tag, timestamp)
     from lakehouse_assets.spark import engines
-    from storage_core.engine import history_of
+    from storage_core.engine.versions import view_of
     from storage_core.errors import Corrupt, about
 
     catalog = existing(warehouse)
@@ -258,7 +258,7 @@ def verify(
         table, size = catalog.table(name), 0
         at = snapshot
         with about(name), suppress(Corrupt):  # which `verify` reports
-            view = history_of(table).at(**version)
+            view = view_of(table, **version)
             at = snapshot if timestamp is None else view.id
             size = sum(entry.file.size for entry in view.entries())
         _, runner = engines.by_size(engine.value, arguments.spark, meter.on_threads)(

@@ -42,12 +42,9 @@ def serve(
     """
     limit = arguments.size(max_request_size, "--max-request-size") or 0
 
-    from storage_core.catalog.folder import Folder
-    from storage_core.catalog.names import is_server
-    from storage_core.catalog.rest.access import READ_TOKEN, find_token
-    from storage_core.catalog.server.guard import is_loopback
-    from storage_core.catalog.server.listener import Server, Settings
-    from storage_core.files.store import open_store
+    from storage_core.engine.catalogs import is_server
+    from storage_core.engine.server import READ_TOKEN, Folder, Server, Settings, find_token, is_loopback
+    from storage_core.files.locations import open_store
 
     if is_server(warehouse):
         raise InvalidInput("A server keeps a folder or an s3:// URL, not another server. Check --warehouse.")

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_assets.demo import data, debezium, flight_log
-from storage_core.files.store import open_store
+from storage_core.files.locations import open_store
 
 FILES_PER_DAY = 6  # of a replay: one takes the day back to its timetable, and the others fly it
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lakehouse_assets.demo.places import Places
 from storage_core import InvalidInput, Unavailable
-from storage_core.files.store import open_store
+from storage_core.files.locations import open_store
 
 _INSTANCE_FILES = {
     "dagster.yaml": """\

@@ -36,17 +36,15 @@ from storage_core import (
     SnapshotExpired,
     Table,
 )
-from storage_core.catalog.folder import new_schema
-from storage_core.datafiles.data_files import key_ids
-from storage_core.engine import commit_write, definition, on_threads, plan_scan, plan_write
-from storage_core.engine.versions import earliest_snapshot_id, frozen, frozen_at, view_of
+from storage_core.engine import commit_write, definition, plan_scan, plan_write
+from storage_core.engine.reads import METADATA
+from storage_core.engine.schemas import key_ids, new_schema
+from storage_core.engine.versions import View, earliest_snapshot_id, from_millis, frozen, frozen_at, view_of
 from storage_core.errors import about
 from storage_core.expr.filters import not_null
-from storage_core.files.cache import METADATA
 from storage_core.format.options import Options
 from storage_core.format.schema import ROW_KIND, TableSchema
-from storage_core.format.snapshot import from_millis
-from storage_core.history.view import View
+from storage_core.tasks import on_threads
 from storage_core.types.datatypes import Field, arrow_schema, numbered
 
 if TYPE_CHECKING:

@@ -16,13 +16,10 @@ import msgspec
 
 from lakehouse_assets.common.positions import Seen
 from storage_core import Corrupt, InvalidInput, Table, Unsupported
-from storage_core.datafiles.data_files import key_ids
-from storage_core.engine.schemas import latest_schema
-from storage_core.engine.versions import view_of
+from storage_core.engine.schemas import INDEX_OPTION, INDEX_PROGRESS, key_ids, latest_schema
+from storage_core.engine.versions import View, view_of
 from storage_core.errors import about
-from storage_core.format.materialized import INDEX_OPTION, INDEX_PROGRESS
 from storage_core.format.schema import TableSchema
-from storage_core.history.view import View
 from storage_core.types.datatypes import Field
 
 PROGRESS = INDEX_PROGRESS

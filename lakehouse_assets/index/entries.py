@@ -9,14 +9,11 @@ import pyarrow.compute as pc
 from lakehouse_assets.common.positions import reader_of
 from lakehouse_assets.index.definition import Index, Reflected, as_built, defined_by, entry_fields
 from storage_core import Corrupt, InvalidInput, NotFound, Table
-from storage_core.engine.reads import plan_between
-from storage_core.engine.versions import view_of
-from storage_core.files.cache import METADATA
+from storage_core.engine.lookups import Finder, Matches, match, together
+from storage_core.engine.reads import METADATA, plan_between
+from storage_core.engine.rows import find_keys
+from storage_core.engine.versions import View, view_of
 from storage_core.format.schema import ROW_KIND
-from storage_core.history.view import View
-from storage_core.lookup.finder import Finder
-from storage_core.lookup.probe import Matches, match, together
-from storage_core.merge.key_order import find_keys
 
 # The corrections are held in memory, and travel to every task of a join.
 LARGEST_CORRECTION_BYTES = 16 * 2**20

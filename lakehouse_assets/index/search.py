@@ -12,17 +12,14 @@ import pyarrow.compute as pc
 from lakehouse_assets.index.definition import Index, entry_fields, stored_index
 from lakehouse_assets.index.entries import Unusable, entries_at
 from storage_core import Catalog, Corrupt, InvalidInput, NotFound
-from storage_core.engine.versions import view_of
+from storage_core.engine.lookups import Finder, check_cache, firsts, match, together
+from storage_core.engine.reads import chosen_columns, plan_view_scan
+from storage_core.engine.rows import as_reader, cast_column
+from storage_core.engine.versions import View, view_of
 from storage_core.errors import about
 from storage_core.expr.filters import Where, all_of, one_of
-from storage_core.history.view import View
-from storage_core.lookup.finder import Finder, check_cache
-from storage_core.lookup.probe import firsts, match, together
-from storage_core.read.scan import chosen_columns, plan_scan
 from storage_core.types.datatypes import Field
 from storage_core.types.values import contiguous
-from storage_core.write.casts import cast_column
-from storage_core.write.conform import as_reader
 
 _log = logging.getLogger(__name__)
 
@@ -79,7 +76,7 @@ def _cast(index: Index, given: pa.Table, fields: tuple[Field, ...]) -> pa.Table:
 
 def _scanned(view: View, wanted: pa.Table, shown: Sequence[str]) -> pa.Table:
     by = wanted.column_names
-    blocks = plan_scan(view, list(dict.fromkeys([*shown, *by])), _about(wanted)).to_batches()
+    blocks = plan_view_scan(view, list(dict.fromkeys([*shown, *by])), _about(wanted)).to_batches()
     found = [match(wanted, pa.table(block), by) for block in blocks]
     return together(found, blocks.schema).in_order().rows.select(shown)
 

@@ -17,12 +17,11 @@ from lakehouse_assets.joins.probe import Keys, rounds
 from lakehouse_assets.spark.key_hash import bucket_sql
 from lakehouse_assets.spark.session import parallelism
 from lakehouse_assets.spark.worker import map_in_arrow
+from storage_core.engine.lookups import Routes
+from storage_core.engine.reads import Bucket, Place
+from storage_core.engine.rows import hash_keys
+from storage_core.engine.versions import View
 from storage_core.errors import Unsupported, about
-from storage_core.format.entries import Place
-from storage_core.format.key_hash import hash_keys
-from storage_core.history.view import View
-from storage_core.lookup.routes import Routes
-from storage_core.lsm.bucket import Bucket
 
 # Every machine can hold a copy of a table this small for less than a shuffle of the facts costs.
 UNSHUFFLED_BYTES = 16 * 2**20
@@ -54,7 +53,7 @@ def placed(
     numbers = {place: number for number, place in enumerate(buckets)}
 
     def lakehouse_route(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        with about(view.layout.name), view.guarded():
+        with about(view.name), view.guarded():
             yield from slots.appended(batches, numbers)
 
     routed = map_in_arrow(

@@ -21,11 +21,10 @@ from lakehouse_assets.spark import read
 from lakehouse_assets.spark.types import to_spark_schema
 from lakehouse_assets.spark.worker import map_in_arrow
 from storage_core import InvalidInput, NotFound, Table
-from storage_core.catalog.catalog import catalog_of
-from storage_core.engine import history_of
+from storage_core.engine.catalogs import catalog_of
+from storage_core.engine.lookups import Finder
+from storage_core.engine.versions import View, view_of
 from storage_core.errors import about
-from storage_core.history.view import View
-from storage_core.lookup.finder import Finder
 from storage_core.types.datatypes import FLOATS
 
 _log = logging.getLogger(__name__)
@@ -68,7 +67,7 @@ def lookup_join(
             raise InvalidInput("a stream is joined batch by batch: call `lookup_join` in foreachBatch.")
         if not isinstance(shuffle, bool | None):
             raise InvalidInput(f"`shuffle` is True, False or None, not {shuffle!r}.")
-        view = history_of(table).at(snapshot=snapshot, tag=tag, timestamp=timestamp)
+        view = view_of(table, snapshot=snapshot, tag=tag, timestamp=timestamp)
         given, schema = facts.schema, view.schema
         if not schema.primary_key:
             raise InvalidInput("the table has no primary key to look up. Join to `read(spark, table)`.")
@@ -168,7 +167,7 @@ class _Frame:
             self.left,
             min(max(rows, _FEWEST_ROWS), _MOST_ROWS),
         )
-        name = view.layout.name
+        name = view.name
 
         def lakehouse_lookup(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             with about(name):

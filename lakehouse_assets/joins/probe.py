@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_assets.spark.types import to_spark_rows
-from storage_core.lookup.probe import Matches
-from storage_core.merge.key_order import Indices, find_keys
+from storage_core.engine.lookups import Matches
+from storage_core.engine.rows import Indices, find_keys
 from storage_core.types.values import contiguous
 
 _ROUND_BYTES = 32 * 2**20

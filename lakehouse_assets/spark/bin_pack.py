@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 
 from lakehouse_assets.spark.frames import RowTask
-from storage_core.read.splits import Split
+from storage_core.engine.reads import Split
 
 # Below the first size, starting a task costs more than sharing the work saves.
 _MIN_TASK_BYTES = 4 * 2**20

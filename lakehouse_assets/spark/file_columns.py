@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from storage_core.datafiles.data_files import file_fields
-from storage_core.datafiles.paths import Path, resolve
+from storage_core.engine.paths import Path, resolve
+from storage_core.engine.reads import DataFile, Scan, Split
+from storage_core.engine.schemas import file_fields
 from storage_core.errors import about
-from storage_core.format.entries import DataFile
 from storage_core.format.schema import TableSchema
-from storage_core.read.scan import Scan
-from storage_core.read.splits import Split
 from storage_core.types.datatypes import TIMESTAMPS, Field, Type, type_from_arrow, widens
 
 
@@ -66,7 +64,7 @@ def as_shredded(
     Spark's own way to a shredded field reads all the others, and takes longer than with no shredding.
     """
     view = scan.reader.view
-    with about(view.layout.name), view.guarded():
+    with about(view.name), view.guarded():
         leaves = view.files.leaves(split.place, file)
     found = list(stored)
     for i, (read, source) in enumerate(zip(reads, stored, strict=True)):

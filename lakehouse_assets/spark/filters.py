@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lakehouse_assets.spark.types import sql_type
-from storage_core.datafiles.paths import Path
+from storage_core.engine.paths import Path
 from storage_core.expr.predicate import Column, Compare, In, Inner, IsNull, Junction, Predicate
 from storage_core.types.datatypes import BINARIES, FLOATS, INTEGERS, TEXTS, Type
 from storage_core.types.values import to_array

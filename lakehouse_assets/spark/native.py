@@ -27,12 +27,10 @@ from lakehouse_assets.spark.filters import filter_sql
 from lakehouse_assets.spark.row_masks import RowMasks
 from lakehouse_assets.spark.session import is_classic
 from lakehouse_assets.spark.types import sql_type, to_spark_schema
-from storage_core.datafiles.paths import Path
+from storage_core.engine.paths import Path
+from storage_core.engine.reads import DataFile, Scan, Split
+from storage_core.engine.schemas import keeps_whole_rows
 from storage_core.errors import Unavailable
-from storage_core.format.entries import DataFile
-from storage_core.merge.engines import keeps_whole_rows
-from storage_core.read.scan import Scan
-from storage_core.read.splits import Split
 from storage_core.types.datatypes import FLOATS, Field, Type, arrow_schema
 
 # Masking superseded records is a job of its own. Arrow merges fewer values than this in the time it takes.

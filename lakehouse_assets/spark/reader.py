@@ -14,10 +14,10 @@ from lakehouse_assets.spark.frames import from_tasks
 from lakehouse_assets.spark.native import native_frames
 from lakehouse_assets.spark.session import parallelism
 from storage_core import Table
-from storage_core.datafiles.paths import Path
 from storage_core.engine import plan_changes, plan_scan
+from storage_core.engine.paths import Path
+from storage_core.engine.reads import Scan
 from storage_core.expr.filters import Where
-from storage_core.read.scan import Scan
 
 _UNPACKED_RATIO = 3
 _UNKNOWN_BYTES = 2**33

@@ -20,8 +20,7 @@ from pyspark.sql import functions as sf
 from lakehouse_assets.spark.bin_pack import in_turn, pack_splits
 from lakehouse_assets.spark.frames import from_arrow, from_tasks
 from lakehouse_assets.spark.session import parallelism
-from storage_core.format.entries import DataFile
-from storage_core.read.splits import Split, SplitReader
+from storage_core.engine.reads import DataFile, Split, SplitReader
 
 # Every task gets a copy of the masks: up to 32 MiB of bits, and a table of 4 MiB.
 MAX_RECORDS = 2**28

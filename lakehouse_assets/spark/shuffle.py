@@ -18,11 +18,10 @@ from lakehouse_assets.spark.key_hash import bucket_sql
 from lakehouse_assets.spark.session import is_classic, parallelism
 from lakehouse_assets.spark.types import TIME, sql_type
 from storage_core.engine import POSITION, WritePlan, cast_columns
+from storage_core.engine.rows import fixed_buckets, hash_columns, match_names
 from storage_core.errors import InvalidInput
-from storage_core.format.key_hash import fixed_buckets, hash_columns
 from storage_core.format.schema import ROW_KIND
 from storage_core.types.datatypes import Field
-from storage_core.write.casts import match_names
 
 # Rows that Python has routed cross the shuffle as Arrow streams, which can hold every type of a table.
 PARCELS = pa.schema([("slot", pa.int32()), ("rows", pa.binary())])

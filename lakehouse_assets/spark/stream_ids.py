@@ -1,7 +1,7 @@
 """The commit id by which a streaming query's batch is written only once."""
 
+from storage_core.engine import CommitId
 from storage_core.errors import Unsupported
-from storage_core.history.carried import CommitId
 
 # A local property of the stream's thread and of its tasks. It is stored in the checkpoint, and made with it.
 QUERY_ID = "sql.streaming.queryId"

@@ -22,12 +22,12 @@ _UNCOUNTED = 2**20
 
 def stage_frame(df: DataFrame, plan: WritePlan) -> list[Staged]:
     """Write a DataFrame's rows, computing it once. A refused row leaves no file behind."""
-    name = plan.view.layout.name
+    name = plan.view.name
     return run_action(df.sparkSession, partial(_stage_frame, df, plan), description=f"Write {name}")
 
 
 def _stage_frame(df: DataFrame, plan: WritePlan) -> list[Staged]:
-    spark, name = df.sparkSession, plan.view.layout.name
+    spark, name = df.sparkSession, plan.view.name
     with about(name):
         if df.isStreaming:
             raise InvalidInput("a streaming DataFrame is written with `write_stream`.")

@@ -12,9 +12,10 @@ from lakehouse_assets.spark.failures import is_spark_failure
 from lakehouse_assets.spark.runner import spark_runner
 from lakehouse_assets.spark.write_job import stage_frame
 from storage_core import Commit, Progress, Table
-from storage_core.engine import Runner, Staged, WritePlan, commit_write, plan_write
+from storage_core.engine import Staged, WritePlan, commit_write, plan_write
 from storage_core.errors import CommitConflict, InvalidInput, Unavailable
 from storage_core.expr.filters import Where
+from storage_core.tasks import Runner
 
 T = TypeVar("T")
 
@@ -51,7 +52,7 @@ def write(
 
 def stage(df: DataFrame, table: Table, plan: WritePlan) -> list[Staged]:
     """The job of `write`, for a caller that plans and commits by itself."""
-    assert plan.view.layout.name == table.name
+    assert plan.view.name == table.name
     return [] if plan.replayed else stage_frame(df, plan)
 
 

@@ -18,14 +18,12 @@ from lakehouse_assets.sql.targets import open_target
 from lakehouse_assets.sql.tokens import Tokens
 from storage_core import InvalidInput, NotFound, Table, Unsupported
 from storage_core.engine import definition
-from storage_core.engine.schemas import apply_alteration
+from storage_core.engine.reads import buckets_where, partition_filter
+from storage_core.engine.schemas import QUERY_OPTION, Alteration, apply_alteration
 from storage_core.engine.versions import READER, find_tag
 from storage_core.errors import about, suggest
 from storage_core.expr.filters import Where
-from storage_core.format.materialized import QUERY_OPTION
 from storage_core.format.schema import TableSchema
-from storage_core.history.alter import Alteration
-from storage_core.read.scan import buckets_where, partition_filter
 from storage_core.types.datatypes import Field, Type
 
 _COPY = "Copy it with CREATE TABLE ... AS SELECT."

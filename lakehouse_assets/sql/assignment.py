@@ -12,9 +12,9 @@ from pyspark.sql import types as st
 from lakehouse_assets.spark.types import sql_type, to_spark_rows, to_spark_schema
 from lakehouse_assets.sql.parameters import spark_literal
 from lakehouse_assets.sql.pushdown import find_field
+from storage_core.engine.schemas import default_of
 from storage_core.errors import InvalidInput
 from storage_core.expr.sql_text import identifier
-from storage_core.format.literals import default_of
 from storage_core.types.datatypes import TIMESTAMPS, Field, Type, arrow_schema
 
 # An expression, and the type that Spark has found it to have.

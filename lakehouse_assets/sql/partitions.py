@@ -6,9 +6,9 @@ from typing import Any
 from lakehouse_assets.sql.cursor import Cursor, as_text
 from lakehouse_assets.sql.pushdown import find_field
 from lakehouse_assets.sql.session import Session
+from storage_core.engine.schemas import parse_value
 from storage_core.errors import InvalidInput, suggest
 from storage_core.expr.filters import Where, matching
-from storage_core.format.literals import parse_value
 from storage_core.format.schema import TableSchema
 from storage_core.types.datatypes import Field
 from storage_core.types.values import to_array

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from lakehouse_assets.sql.paths import Tables, Use, edited, uses
 from lakehouse_assets.sql.pushdown import Need, narrow
 from lakehouse_assets.sql.tokens import Token, Tokens, compose, quoted
-from storage_core.datafiles.paths import Path
+from storage_core.engine.paths import Path
 from storage_core.expr.filters import with_paths
 from storage_core.expr.sql_text import cast_sql
 from storage_core.types.datatypes import STRING, VARIANT, Field

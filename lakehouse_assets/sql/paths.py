@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 
 from lakehouse_assets.sql.tokens import Token, Tokens, compose, quoted, render, split, string_value, top_level
 from storage_core import InvalidInput
-from storage_core.datafiles.paths import Path, cast_target, resolve, split_path
+from storage_core.engine.paths import Path, Step, cast_target, resolve, split_path
 from storage_core.expr.sql_text import literal
 from storage_core.types.datatypes import VARIANT, Field, Type
-from storage_core.variant_codec.extraction import Step
 
 Tables = Mapping[str, Sequence[Field]]
 

@@ -15,12 +15,11 @@ from lakehouse_assets.sql.sources import version_of
 from lakehouse_assets.sql.targets import check_not_derived
 from storage_core import Commit, InvalidInput, NotFound, Snapshot, Table, Tag
 from storage_core.engine import definition, maintenance_of
-from storage_core.engine.versions import move_tag, tag_of, view_of
+from storage_core.engine.versions import has_run_out, move_tag, tag_of, view_of
 from storage_core.errors import Corrupt, about, suggest
 from storage_core.expr.filters import Where
 from storage_core.format import option_values
 from storage_core.format.options import Options
-from storage_core.maintenance.tag_policy import has_run_out
 from storage_core.tasks import Runner
 
 _COMMITTED = "snapshot_id BIGINT, committed BOOLEAN, files_added BIGINT, files_removed BIGINT"

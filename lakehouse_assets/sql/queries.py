@@ -20,12 +20,11 @@ from lakehouse_assets.sql.path_pushdown import Narrowed
 from lakehouse_assets.sql.plan import Plan
 from lakehouse_assets.sql.pushdown import Need
 from lakehouse_assets.sql.sources import Reads, TableSource
-from storage_core.datafiles.paths import Path
-from storage_core.engine.reads import system_rows
+from storage_core.engine.paths import Path
+from storage_core.engine.reads import Bucket, system_rows
+from storage_core.engine.versions import View
 from storage_core.expr.sql_text import identifier
 from storage_core.format.schema import ROW_KIND
-from storage_core.history.view import View
-from storage_core.lsm.bucket import Bucket
 
 ROW_NUMBER = "lakehouse_row"
 

@@ -12,8 +12,8 @@ from zoneinfo import ZoneInfo
 
 from lakehouse_assets.spark import engines
 from storage_core import Catalog, InvalidInput, NotFound, Table, Unsupported
+from storage_core.engine.versions import from_millis
 from storage_core.expr.sql_text import identifier
-from storage_core.format.snapshot import from_millis
 from storage_core.tasks import Runner
 
 if TYPE_CHECKING:

@@ -19,12 +19,12 @@ from lakehouse_assets.sql.results import rows
 from lakehouse_assets.sql.session import Session
 from lakehouse_assets.sql.sources import OF_ROWS, Reads, TableSource
 from lakehouse_assets.sql.targets import column_named
+from storage_core.engine.reads import buckets_where, partition_filter
+from storage_core.engine.rows import describe as partition_text
+from storage_core.engine.schemas import QUERY_OPTION
 from storage_core.errors import NotFound, about, suggest
 from storage_core.expr.sql_text import identifier, literal
-from storage_core.format.materialized import QUERY_OPTION
 from storage_core.format.options import Option, Options
-from storage_core.format.partitions import describe as partition_text
-from storage_core.read.scan import buckets_where, partition_filter
 from storage_core.types.datatypes import STRING, Field, field_from_arrow
 
 _DESCRIBED = "col_name STRING, data_type STRING, comment STRING, key STRING, `default` STRING"
@@ -136,7 +136,7 @@ def _columns(session: Session, cursor: Cursor) -> pa.Table:
 
 def _partitions(session: Session, cursor: Cursor) -> pa.Table:
     view = _source(session, cursor).view
-    with about(view.layout.name):
+    with about(view.name):
         where = partition_filter(spec_filter(session, view.schema, [read_spec(cursor)]), view.schema)
         found = (
             {bucket.partition for bucket in buckets_where(view, where)} if view.schema.partition_by else set()
@@ -181,7 +181,7 @@ def _create_table(session: Session, cursor: Cursor) -> pa.Table:
     parts = [] if stored else [column(field) for field in source.fields]
     if schema.primary_key and len(source.fields) == len(schema.fields):
         parts.append(f"PRIMARY KEY {listed(schema.primary_key)} NOT ENFORCED")
-    name = ".".join(map(identifier, source.view.layout.name.split(".")))
+    name = ".".join(map(identifier, source.view.name.split(".")))
     options = [
         f"{literal(key)} = {literal(value)}"
         for key, value in sorted(schema.options.raw.items())

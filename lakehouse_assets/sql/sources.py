@@ -14,11 +14,10 @@ from lakehouse_assets.sql.session import Name, Session
 from lakehouse_assets.sql.tokens import Tokens, compose, dotted
 from storage_core import InvalidInput, NotFound, Table, Unsupported
 from storage_core.engine.reads import system_rows
-from storage_core.engine.versions import find_tag, frozen_at, view_as_of, view_at, view_of
+from storage_core.engine.schemas import QUERY_OPTION
+from storage_core.engine.versions import View, find_tag, frozen_at, view_as_of, view_at, view_of
 from storage_core.errors import about, suggest
 from storage_core.expr.filters import Where
-from storage_core.format.materialized import QUERY_OPTION
-from storage_core.history.view import View
 from storage_core.types.datatypes import Field
 
 # The primary key of a materialized table that was declared with none. `SELECT *` leaves it out.
@@ -49,7 +48,7 @@ class TableSource:
     def name(self) -> str:
         branch = self.view.layout.branch
         suffixes = [*([f"branch_{branch}"] if branch else []), *([self.system] if self.system else [])]
-        return "$".join([self.view.layout.name, *suffixes])
+        return "$".join([self.view.name, *suffixes])
 
     @property
     def table(self) -> Table:
@@ -69,7 +68,7 @@ class TableSource:
     def metadata(self) -> pa.Table:
         """The rows of a system table."""
         assert self.system is not None
-        with about(self.view.layout.name):
+        with about(self.view.name):
             return system_rows(self.view, self.system)
 
 

@@ -15,14 +15,12 @@ from lakehouse_assets.sql.sources import Reads
 from storage_core import Commit, CommitConflict, InvalidInput, SnapshotExpired, Table, Unsupported
 from storage_core.engine import commit_write, plan_write
 from storage_core.engine.reads import plan_between
-from storage_core.engine.versions import view_of
+from storage_core.engine.schemas import check_writable, check_write
+from storage_core.engine.versions import View, view_of
 from storage_core.errors import about, suggest
 from storage_core.expr.filters import Where, bind
 from storage_core.expr.predicate import passes
-from storage_core.format.features import check_writable
-from storage_core.format.materialized import check_write
 from storage_core.format.schema import TableSchema
-from storage_core.history.view import View
 from storage_core.types.datatypes import Field
 
 if TYPE_CHECKING:

@@ -12,6 +12,7 @@ from lakehouse_assets.text import tokens as tk
 from lakehouse_assets.text.columns import DATES, TypedColumn
 from lakehouse_assets.text.dates import DateStyle
 from lakehouse_assets.transfer.blocks import Block
+from storage_core.engine.rows import cast_column
 from storage_core.errors import InvalidInput
 from storage_core.types.datatypes import (
     BINARIES,
@@ -23,7 +24,6 @@ from storage_core.types.datatypes import (
     Type,
     is_any_text,
 )
-from storage_core.write.casts import cast_column
 
 _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from lakehouse_assets.text import output
 from lakehouse_assets.transfer import files
 from lakehouse_assets.transfer.parquet import write_parquet
-from storage_core.engine import Scan
+from storage_core.engine.reads import Scan
 from storage_core.errors import InvalidInput
 
 

@@ -19,7 +19,8 @@ import pyarrow as pa
 from lakehouse_assets.text import dms
 from lakehouse_assets.text.hive import folder_columns
 from storage_core.errors import AlreadyExists, InvalidInput, LakehouseError, NotFound, Unavailable
-from storage_core.files.store import Store, is_url, open_store
+from storage_core.files.locations import open_store
+from storage_core.files.store import Store, is_url
 
 Format = Literal["csv", "json", "parquet"]
 # Told what is being done, and how many of how many bytes or rows are through.

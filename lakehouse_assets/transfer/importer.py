@@ -35,15 +35,14 @@ from storage_core import (
     LakehouseError,
     Table,
 )
-from storage_core.catalog.folder import new_schema
 from storage_core.engine import commit_write, definition, plan_write
+from storage_core.engine.reads import partition_filter
+from storage_core.engine.rows import conformed, find_keys
+from storage_core.engine.schemas import new_schema
 from storage_core.errors import about, suggest
 from storage_core.format.options import Options
 from storage_core.format.schema import ROW_KIND, TableSchema
-from storage_core.merge.key_order import find_keys
-from storage_core.read.scan import partition_filter
 from storage_core.types.datatypes import STRING, Field, Type
-from storage_core.write.conform import conformed
 
 _DELETED = "__deleted"
 

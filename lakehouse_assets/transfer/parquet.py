@@ -10,12 +10,12 @@ import pyarrow.parquet as pq
 
 from lakehouse_assets.transfer.blocks import Block
 from lakehouse_assets.transfer.files import InputFile, translated
+from storage_core.engine.paths import METADATA, TYPED, VALUE, assembled
+from storage_core.engine.reads import gathered
 from storage_core.errors import InvalidInput
-from storage_core.read.blocks import gathered
 from storage_core.types.datatypes import Field, field_from_arrow, is_any_binary
 from storage_core.types.parser import parse_type
 from storage_core.types.values import contiguous
-from storage_core.variant_codec.shredder import METADATA, TYPED, VALUE, assembled
 
 _GROUP_BYTES = 64 << 20
 _BATCH_BYTES = 8 << 20

@@ -17,8 +17,8 @@ from storage_core.format.layout import Layout, check_name
 from storage_core.format.options import STORED_DEFAULTS, Options
 from storage_core.format.schema import TableSchema
 from storage_core.format.schema_files import SchemaFiles
-from storage_core.format.validation import option_texts
 from storage_core.history.alter import validate
+from storage_core.history.validation import option_texts
 from storage_core.types.datatypes import Field, field_from_arrow, numbered
 from storage_core.types.parser import parse_columns
 

@@ -9,9 +9,9 @@ from storage_core.compact.reshred import Reshred, plan_reshredding
 from storage_core.compact.task import JoinFiles, MergeRuns, Rewritten, still_applies
 from storage_core.errors import CommitConflict, CommitUnknown, SnapshotExpired
 from storage_core.format.entries import DELETION_VECTORS
-from storage_core.format.features import check_writable
 from storage_core.format.snapshot import to_millis
 from storage_core.history.commit import Change, Commit, Origin, commit, summed
+from storage_core.history.features import check_writable
 from storage_core.history.history import History
 from storage_core.history.view import View
 from storage_core.lsm.bucket import Bucket

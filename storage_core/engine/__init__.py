@@ -14,14 +14,12 @@ from storage_core.expr.filters import Where
 from storage_core.format.schema import TableSchema
 from storage_core.history.carried import CommitId, Progress
 from storage_core.history.commit import Commit, summed
-from storage_core.history.history import History
 from storage_core.maintenance.compaction import Backlog
 from storage_core.maintenance.policy import COMPACT_AT, TAG_PERIODS, Policy, PolicyOptions, TagSchedule
 from storage_core.maintenance.steps import Compacted, EngineChoice, Expired, Maintenance, Tagged, threads_only
 from storage_core.read import changes, scan
 from storage_core.read.changes import ChangePlan
 from storage_core.read.scan import Scan
-from storage_core.read.splits import Split, SplitReader
 from storage_core.table.hooks import after_write
 from storage_core.table.table import Table
 from storage_core.tasks import Runner, on_threads
@@ -44,10 +42,6 @@ __all__ = [
     "Maintenance",
     "Policy",
     "Routing",
-    "Runner",
-    "Scan",
-    "Split",
-    "SplitReader",
     "Staged",
     "TagSchedule",
     "Tagged",
@@ -55,9 +49,7 @@ __all__ = [
     "cast_columns",
     "commit_write",
     "definition",
-    "history_of",
     "maintenance_of",
-    "on_threads",
     "plan_changes",
     "plan_scan",
     "plan_write",
@@ -66,15 +58,10 @@ __all__ = [
 ]
 
 
-def history_of(table: Table) -> History:
-    """What lies behind the facade."""
-    return table._history
-
-
 def definition(table: Table) -> TableSchema:
     """The table's current columns, keys and options, read once."""
     with about(table.name):
-        return history_of(table).current().schema
+        return table._history.current().schema
 
 
 def plan_scan(
@@ -90,7 +77,7 @@ def plan_scan(
     """The splits of `Table.read`. `paths` are further columns, by their names."""
     with about(table.name):
         return scan.plan_scan(
-            history_of(table).at(snapshot=snapshot, tag=tag, timestamp=timestamp), columns, where, paths
+            table._history.at(snapshot=snapshot, tag=tag, timestamp=timestamp), columns, where, paths
         )
 
 
@@ -99,7 +86,7 @@ def plan_changes(
 ) -> ChangePlan:
     """The tasks of `Table.changes`."""
     with about(table.name):
-        return changes.plan_changes(history_of(table), start, end, columns)
+        return changes.plan_changes(table._history, start, end, columns)
 
 
 def plan_write(
@@ -115,7 +102,7 @@ def plan_write(
     """The plan of `Table.write` or `Table.overwrite`."""
     with about(table.name):
         return plan.plan_write(
-            history_of(table),
+            table._history,
             overwrite=overwrite,
             where=where,
             commit_id=commit_id,
@@ -133,7 +120,7 @@ def commit_write(
     After a `CommitConflict` or a replay the files are still there: commit them under other terms, or `abort`.
     """
     with about(table.name):
-        history = history_of(table)
+        history = table._history
         return after_write(
             history, planned, committer.commit_write(history, planned, staged, runner, retryable=True)
         )
@@ -146,7 +133,7 @@ def widen_key(table: Table, types: Mapping[str, Type], *, runner: Runner = on_th
     A table that has never held a row takes any type.
     """
     with about(table.name):
-        widen.widen_key(history_of(table), types, runner)
+        widen.widen_key(table._history, types, runner)
 
 
 def maintenance_of(
@@ -157,4 +144,4 @@ def maintenance_of(
     engine: EngineChoice = threads_only,
 ) -> Maintenance:
     """The steps of a table's maintenance, under the options of a `Policy`."""
-    return Maintenance(history_of(table), policy or {}, dry_run, engine)
+    return Maintenance(table._history, policy or {}, dry_run, engine)

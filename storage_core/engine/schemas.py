@@ -2,7 +2,6 @@
 
 from storage_core.catalog.folder import new_schema
 from storage_core.datafiles.data_files import file_fields, key_ids
-from storage_core.format.features import check_writable
 from storage_core.format.literals import default_of, parse_value
 from storage_core.format.materialized import (
     INDEX_OPTION,
@@ -13,8 +12,9 @@ from storage_core.format.materialized import (
     check_write,
 )
 from storage_core.format.schema import TableSchema
-from storage_core.format.validation import check_known, option_texts
 from storage_core.history.alter import Alteration, alter
+from storage_core.history.features import check_writable
+from storage_core.history.validation import check_known, option_texts
 from storage_core.merge.engines import keeps_whole_rows
 from storage_core.table.hooks import changing
 from storage_core.table.table import Table

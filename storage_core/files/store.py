@@ -1,12 +1,11 @@
 """What the tables need from a file system."""
 
-import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -127,10 +126,3 @@ class Store(ABC):
 def is_url(text: str) -> bool:
     """Whether a location is a URL, or one that has lost a slash, as `pathlib.Path("s3://bucket")` has."""
     return "://" in text or bool(re.match(r"\s*([a-z][a-z0-9+.-]+:/|s3a?:)", text, re.IGNORECASE))
-
-
-def open_store(location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Store:
-    """See `storage_core.files.locations`."""
-    from storage_core.files import locations
-
-    return locations.open_store(location, storage_options)

@@ -13,9 +13,9 @@ from storage_core.format.materialized import check_alteration
 from storage_core.format.options import STORED_DEFAULTS, Options
 from storage_core.format.schema import TableSchema
 from storage_core.format.shredding_option import shapes_after
-from storage_core.format.validation import check_known, check_schema, option_texts
 from storage_core.history.history import History
 from storage_core.history.stored_rows import check_fits_stored
+from storage_core.history.validation import check_known, check_schema, option_texts
 from storage_core.history.view import View
 from storage_core.merge.engines import check_merge_options, engine_for
 from storage_core.types.datatypes import Field, Type, field_from_arrow, numbered, widens

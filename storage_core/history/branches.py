@@ -9,13 +9,13 @@ from contextlib import suppress
 from storage_core import ambient
 from storage_core.errors import AlreadyExists, CommitConflict, InvalidInput, LakehouseError, NotFound, suggest
 from storage_core.files.cache import forget_table
-from storage_core.format.features import differing_option
 from storage_core.format.layout import Layout
 from storage_core.format.options import Options
 from storage_core.format.schema import TableSchema
 from storage_core.format.snapshot import Snapshot, decode_snapshot, encode_snapshot, encode_tag
 from storage_core.history.carried import data_version
 from storage_core.history.commit import Commit
+from storage_core.history.features import differing_option
 from storage_core.history.history import History
 from storage_core.history.restore import Rewrite, restore
 from storage_core.history.view import View

@@ -11,7 +11,6 @@ from storage_core import ambient
 from storage_core.blob.row_ids import unfolded
 from storage_core.errors import CommitConflict, CommitUnknown, SnapshotExpired, Unsupported
 from storage_core.format.entries import DELETION_VECTORS, HASH_INDEX, Entry, IndexFile
-from storage_core.format.features import check_writable
 from storage_core.format.layout import MissingFile
 from storage_core.format.options import Options
 from storage_core.format.snapshot import BATCH_IDENTIFIER, ListFile, Snapshot, document, to_millis
@@ -19,6 +18,7 @@ from storage_core.history.carried import Carried, CommitId, Progress, data_versi
 from storage_core.history.clock import stamp
 from storage_core.history.consumers import PROGRESS_CONSUMER, read_consumer, write_consumer
 from storage_core.history.expiry_marker import marker_above
+from storage_core.history.features import check_writable
 from storage_core.history.history import History
 from storage_core.history.key_types import retyped
 from storage_core.history.lease import CommitLease

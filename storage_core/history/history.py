@@ -4,10 +4,10 @@ from datetime import UTC, datetime
 
 from storage_core.errors import InvalidInput, NotFound, SnapshotExpired, suggest
 from storage_core.files.cache import forget_table
-from storage_core.format.features import check_readable
 from storage_core.format.layout import Layout, check_name
 from storage_core.format.schema_files import SchemaFiles
 from storage_core.format.snapshot import Snapshot, Tag, decode_tag
+from storage_core.history.features import check_readable
 from storage_core.history.snapshots import LostSnapshot, Snapshots, descends
 from storage_core.history.view import View
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from storage_core.errors import InvalidInput
 from storage_core.format.entries import Entry
-from storage_core.format.features import differing_option
 from storage_core.format.options import Options
 from storage_core.format.schema import TableSchema
+from storage_core.history.features import differing_option
 from storage_core.history.history import History
 from storage_core.history.manifests import load_entries
 from storage_core.history.view import View

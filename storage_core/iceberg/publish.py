@@ -9,9 +9,9 @@ from datetime import timedelta
 from weakref import WeakValueDictionary
 
 from storage_core.errors import CommitConflict, SnapshotExpired, Unsupported
-from storage_core.format.features import check_readable
 from storage_core.format.snapshot import to_millis
 from storage_core.history import consumers
+from storage_core.history.features import check_readable
 from storage_core.history.history import History
 from storage_core.history.view import View
 from storage_core.iceberg import versions

@@ -19,10 +19,10 @@ from storage_core.expr.filters import (
 )
 from storage_core.expr.predicate import Predicate, passes
 from storage_core.format.entries import DataFile, numbered
-from storage_core.format.features import check_writable
 from storage_core.format.schema import SEQUENCE, TableSchema
 from storage_core.format.snapshot import from_millis, to_millis
 from storage_core.history.commit import Change, Commit, Origin, summed
+from storage_core.history.features import check_writable
 from storage_core.history.history import History
 from storage_core.history.view import View
 from storage_core.lsm.bucket import Bucket

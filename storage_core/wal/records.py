@@ -10,10 +10,10 @@ import pyarrow as pa
 from storage_core.datafiles.codec import codec
 from storage_core.datafiles.evolution import evolved
 from storage_core.errors import CommitConflict, InvalidInput
-from storage_core.format.features import check_writable
 from storage_core.format.layout import MissingFile
 from storage_core.format.partitions import check_folders
 from storage_core.format.schema import KIND, KIND_FIELD, TableSchema
+from storage_core.history.features import check_writable
 from storage_core.history.view import View
 from storage_core.lsm.reader import merge_order
 from storage_core.merge.engine import kinds_of, retracts

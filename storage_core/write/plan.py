@@ -14,13 +14,13 @@ from storage_core.blob.sources import Streams
 from storage_core.errors import InvalidInput, SnapshotExpired, about
 from storage_core.expr.filters import Where
 from storage_core.expr.predicate import Predicate
-from storage_core.format.features import check_writable
 from storage_core.format.materialized import check_write
 from storage_core.format.partitions import check_folders, describe, is_overlong, partition_table
 from storage_core.format.schema import TableSchema
 from storage_core.format.snapshot import BATCH_IDENTIFIER, to_millis
 from storage_core.history.carried import CommitId, Progress, carried_at
 from storage_core.history.commit import Origin
+from storage_core.history.features import check_writable
 from storage_core.history.history import History, moment_of
 from storage_core.history.view import View
 from storage_core.merge.engines import engine_for

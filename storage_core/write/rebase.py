@@ -19,12 +19,12 @@ from storage_core import ambient
 from storage_core.datafiles.data_files import DataFiles
 from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, SnapshotExpired
 from storage_core.format.entries import HASH_INDEX, DataFile, Entry, IndexFile, Place, numbered
-from storage_core.format.features import differing_option
 from storage_core.format.index_files import holds, read_hashes, write_hashes
 from storage_core.format.key_hash import Hashes
 from storage_core.format.partitions import describe, partition_values
 from storage_core.format.schema import DELETE, KIND, SEQUENCE
 from storage_core.history.commit import Change, Origin, Swept
+from storage_core.history.features import differing_option
 from storage_core.history.key_types import retyped
 from storage_core.history.partition_filter import rank
 from storage_core.history.view import View

@@ -10,10 +10,10 @@ from storage_core.compact.compaction import owes_changelog, pay_changelog
 from storage_core.errors import CommitConflict, CommitUnknown, InvalidInput, SnapshotExpired
 from storage_core.expr.filters import Where
 from storage_core.format.entries import numbered
-from storage_core.format.features import check_writable
 from storage_core.format.options import Options
 from storage_core.history.alter import Alteration, alter
 from storage_core.history.commit import Change, Commit, Origin, commit
+from storage_core.history.features import check_writable
 from storage_core.history.history import History
 from storage_core.history.view import View
 from storage_core.lsm.bucket import Bucket

@@ -14,7 +14,6 @@ from storage_core import ambient
 from storage_core.compact.compaction import pay_changelog
 from storage_core.errors import CommitConflict, CommitUnknown, LakehouseError, SnapshotExpired, Unsupported
 from storage_core.format.entries import numbered
-from storage_core.format.features import check_writable
 from storage_core.format.index_files import write_hashes
 from storage_core.format.options import Options
 from storage_core.format.schema import TableSchema
@@ -22,6 +21,7 @@ from storage_core.format.snapshot import to_millis
 from storage_core.history.alter import publish_schema, with_types
 from storage_core.history.carried import carried_at
 from storage_core.history.commit import Change, Origin, commit
+from storage_core.history.features import check_writable
 from storage_core.history.history import History
 from storage_core.history.key_types import retyped
 from storage_core.history.view import View

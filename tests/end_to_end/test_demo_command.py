@@ -10,7 +10,7 @@ import pytest
 from lakehouse_assets.cli import main
 from lakehouse_assets.demo import data
 from storage_core import Catalog
-from storage_core.files.store import open_store
+from storage_core.files.locations import open_store
 from tests.end_to_end.deployment import ROOT, environment
 
 

@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from storage_core.engine import history_of
 from storage_core.format.snapshot import decode_snapshot, document, list_file, properties, to_millis
 from storage_core.history.carried import Carried
 from storage_core.history.clock import TOLERANCE_MS
@@ -135,7 +134,7 @@ class Audit:
 
     def _committed(self, branch, before, snapshot, call):
         if branch not in self._histories:
-            self._histories[branch] = history_of(self._world.store.catalog().table(TABLE, branch=branch))
+            self._histories[branch] = self._world.store.catalog().table(TABLE, branch=branch)._history
         schemas = self._histories[branch].schemas
         view = View(schemas, schemas.get(snapshot.schema_id), snapshot)
         now = replace(before, id=snapshot.id, snapshot=snapshot, stored=True, **_files_of(view))

@@ -307,7 +307,7 @@ def test_a_write_follows_a_rescale_that_commits_first(either):
 
 def test_a_compaction_steps_aside_when_the_levels_beneath_it_change(local):
     table = local.create(QUIET | {"deletion-vectors.enabled": "true"})
-    history = engine.history_of(table)
+    history = table._history
 
     def planned(*, full):
         view = history.current()

@@ -13,7 +13,7 @@ import pytest
 from storage_core import Catalog, CommitUnknown, Table, caches
 from storage_core.catalog.folder import Folder
 from storage_core.catalog.rest.protocol import table_id
-from storage_core.files.store import open_store
+from storage_core.files.locations import open_store
 from storage_core.format.snapshot import document
 from storage_core.history.history import History
 

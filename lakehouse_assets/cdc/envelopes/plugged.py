@@ -20,8 +20,8 @@ from lakehouse_assets.text import numbers
 from lakehouse_assets.text.columns import common
 from lakehouse_assets.text.shapes import MAX_DIGITS, Shape
 from lakehouse_assets.text.tokens import NULL, TOO_DEEP
+from storage_core.engine.versions import to_millis
 from storage_core.errors import InvalidInput
-from storage_core.format.snapshot import to_millis
 from storage_core.types.datatypes import BYTES, Type
 from storage_core.types.parser import parse_type
 

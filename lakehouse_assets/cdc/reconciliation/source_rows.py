@@ -18,9 +18,9 @@ from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.sources.database import Database
 from storage_core import Commit, Table
 from storage_core.engine import definition
+from storage_core.engine.rows import find_keys
 from storage_core.errors import InvalidInput, NotFound, about
 from storage_core.format.schema import ROW_KIND
-from storage_core.merge.key_order import find_keys
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from lakehouse_assets.cdc.sink.job import Job
 from lakehouse_assets.cdc.spec import TableSpec
 from lakehouse_assets.cdc.transforms import Shaping
 from storage_core import Commit, Table
-from storage_core.engine import Runner, Staged, WritePlan, commit_write, definition, summed
+from storage_core.engine import Staged, WritePlan, commit_write, definition, summed
 from storage_core.errors import CommitConflict, LakehouseError
 from storage_core.format.options import Options
-from storage_core.tasks import on_threads
+from storage_core.tasks import Runner, on_threads
 from storage_core.types.datatypes import Field
 
 

@@ -11,8 +11,8 @@ from lakehouse_assets.cdc.envelopes.choice import Formats
 from lakehouse_assets.cdc.envelopes.pieces import Piece, Reader, Records
 from lakehouse_assets.cdc.plugins import Record, Source
 from lakehouse_assets.cdc.sources.partitions import Bounds, PartitionedInput
+from storage_core.engine.versions import to_millis
 from storage_core.errors import InvalidInput, LakehouseError, Unavailable
-from storage_core.format.snapshot import to_millis
 
 _LOT_BYTES, _LOT_MESSAGES = 2**20, 10_000
 

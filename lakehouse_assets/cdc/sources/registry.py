@@ -12,7 +12,7 @@ from lakehouse_assets.cdc.sources.messages import Input
 from lakehouse_assets.cdc.sources.plugged import PluggedSource
 from lakehouse_assets.clients.address import BROKERS, Address
 from storage_core.errors import InvalidInput
-from storage_core.files.store import open_store
+from storage_core.files.locations import open_store
 
 
 def open_database(address: Address, reader: str) -> Database:

@@ -18,8 +18,8 @@ from lakehouse_assets.sql.materialized.lineage import column_lineage
 from lakehouse_assets.sql.materialized.status import check_layout
 from lakehouse_assets.sql.materialized.stored import MODES, MaterializedQuery
 from lakehouse_assets.sql.session import Session
+from storage_core.engine.schemas import check_known, option_texts
 from storage_core.errors import about
-from storage_core.format.validation import check_known, option_texts
 
 _CONFIG = {"full": dg.Field(bool, default_value=False, description="Recompute all rows.")}
 _CRONS = {

@@ -8,8 +8,7 @@ import msgspec
 from lakehouse_assets.common.positions import Seen
 from storage_core import Snapshot, Table
 from storage_core.engine import definition
-from storage_core.engine.versions import is_ours, last_row_expiry, snapshots_between, view_of
-from storage_core.history.carried import changed_data
+from storage_core.engine.versions import changed_data, is_ours, last_row_expiry, snapshots_between, view_of
 
 # On a sensor's run: the inputs' last expiries when it was launched.
 EXPIRY_TAG = "lakehouse/expiries"

@@ -14,8 +14,9 @@ from lakehouse_assets.orchestration.steps.inputs import Reads
 from lakehouse_assets.orchestration.steps.ledger import WHOLE, Ledger, Write, progress_name
 from lakehouse_assets.orchestration.steps.target import Target
 from storage_core import Commit, CommitConflict, InvalidInput, Progress, Table, ambient
-from storage_core.engine import Runner, Staged, WritePlan, commit_write, on_threads, plan_write
-from storage_core.format.partitions import describe, partition_table
+from storage_core.engine import Staged, WritePlan, commit_write, plan_write
+from storage_core.engine.rows import describe, partition_table
+from storage_core.tasks import Runner, on_threads
 
 
 class Overtaken(CommitConflict):

@@ -13,11 +13,11 @@ from lakehouse_assets.orchestration.resource import Lakehouse
 from lakehouse_assets.orchestration.steps.publish import Published
 from lakehouse_assets.orchestration.steps.target import Target
 from storage_core import Commit, LakehouseError, Table, variant
-from storage_core.engine import definition, history_of
+from storage_core.engine import definition
+from storage_core.engine.iceberg import lag as iceberg_lag
+from storage_core.engine.versions import View, view_of
 from storage_core.expr.filters import Where
 from storage_core.expr.sql_text import identifier
-from storage_core.history.view import View
-from storage_core.iceberg.publish import lag as iceberg_lag
 from storage_core.types.datatypes import Field, is_variant
 
 Metadata = dict[str, Any]
@@ -64,7 +64,7 @@ def column_schema(columns: Iterable[Field], key: Sequence[str], partitions: Sequ
 
 def facts(table: Table, *, count_up_to: int) -> Metadata:
     """The table as it is now. The row count is exact, or else left out."""
-    view = history_of(table).current()
+    view = view_of(table)
     schema, entries = view.schema, view.entries()
     found: Metadata = {
         "dagster/column_schema": column_schema(schema.fields, schema.primary_key, schema.partition_by),
@@ -145,7 +145,7 @@ def _partition_rows(
     if target.mode == "overwrite" and done.commit:
         small = done.commit.rows <= lakehouse.count_rows_up_to
     else:
-        small = _can_count(history_of(done.table).current(), lakehouse.count_rows_up_to)
+        small = _can_count(view_of(done.table), lakehouse.count_rows_up_to)
     if not small:
         return None
     counts: Counter[str] = Counter()

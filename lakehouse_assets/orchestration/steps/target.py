@@ -10,12 +10,11 @@ import pyarrow as pa
 from lakehouse_assets.common import fields
 from lakehouse_assets.orchestration.partitions import Columns, PartitionLayout
 from storage_core import Catalog, InvalidInput, Table
-from storage_core.catalog.folder import new_schema
 from storage_core.engine import POSITION, definition
+from storage_core.engine.schemas import new_schema, option_texts
 from storage_core.engine.versions import READER
 from storage_core.errors import about
 from storage_core.format.schema import ROW_KIND, TableSchema
-from storage_core.format.validation import option_texts
 
 Mode = Literal["overwrite", "append", "upsert"]
 

@@ -12,12 +12,9 @@ from lakehouse_assets.spark.bin_pack import in_turn, pack_splits
 from lakehouse_assets.spark.format.selection import Selection
 from lakehouse_assets.spark.frames import RowTask, as_declared
 from lakehouse_assets.spark.worker import task_scope
-from storage_core.engine import Split, SplitReader
-from storage_core.engine.reads import plan_between
-from storage_core.engine.versions import view_as_of, view_at, view_of
+from storage_core.engine.reads import Split, SplitReader, plan_between, plan_view_scan
+from storage_core.engine.versions import View, view_as_of, view_at, view_of
 from storage_core.errors import InvalidInput, about
-from storage_core.history.view import View
-from storage_core.read.scan import plan_scan
 
 # A data source cannot ask how many cores there are.
 _TASKS = 64
@@ -41,7 +38,7 @@ class BatchReader(DataSourceReader):
         chosen = self._chosen
         with about(chosen.table.name), chosen.view.guarded():
             if not chosen.changes:
-                scan = plan_scan(chosen.view, chosen.columns, chosen.options.text("where"))
+                scan = plan_view_scan(chosen.view, chosen.columns, chosen.options.text("where"))
                 return as_partitions(scan_tasks(scan.reader, scan.splits))
             if (start := start_of(chosen)) is None:
                 raise InvalidInput("say where the changes begin: the option after, afterTag or since.")

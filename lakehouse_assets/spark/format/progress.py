@@ -8,12 +8,9 @@ from typing import Any, Self
 import msgspec
 
 from storage_core import Table
-from storage_core.engine.versions import changed_files, earliest_snapshot_id, view_at, view_of
+from storage_core.engine.reads import DataFile, Split, plan_view_scan
+from storage_core.engine.versions import View, changed_files, earliest_snapshot_id, view_at, view_of
 from storage_core.errors import InvalidInput, NotFound, SnapshotExpired, Unsupported
-from storage_core.format.entries import DataFile
-from storage_core.history.view import View
-from storage_core.read.scan import plan_scan
-from storage_core.read.splits import Split
 
 VERSION = 1
 
@@ -107,7 +104,7 @@ class Limits:
 
 def load_units(view: View) -> list[list[Split]]:
     """A snapshot's buckets, or without a key its files. Checkpoints count these, so the order is for good."""
-    splits = sorted(plan_scan(view).splits, key=lambda split: split.place)
+    splits = sorted(plan_view_scan(view).splits, key=lambda split: split.place)
     if not view.schema.primary_key:
         return [[split] for split in splits]
     return [list(group) for _, group in groupby(splits, key=lambda split: split.place)]

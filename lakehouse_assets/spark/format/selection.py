@@ -11,11 +11,9 @@ from lakehouse_assets.common import build
 from lakehouse_assets.spark.format.options import Options
 from lakehouse_assets.spark.types import to_spark_schema
 from storage_core import Catalog, Table
-from storage_core.engine import history_of
+from storage_core.engine.reads import change_schema, chosen_columns, plan_view_scan
+from storage_core.engine.versions import View, view_of
 from storage_core.errors import InvalidInput, about
-from storage_core.history.view import View
-from storage_core.read.changes import change_schema
-from storage_core.read.scan import chosen_columns, plan_scan
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,8 @@ def select(given: Mapping[str, str], bound: Catalog | None) -> Selection:
     options = Options(dict(given))
     _, table = options.table(bound)
     with about(table.name):
-        view = history_of(table).at(
+        view = view_of(
+            table,
             snapshot=options.number("snapshot", least=1),
             tag=options.text("tag"),
             timestamp=options.text("timestamp"),
@@ -57,5 +56,5 @@ def select(given: Mapping[str, str], bound: Catalog | None) -> Selection:
         if changes:
             schema = change_schema(view.schema, chosen_columns(view.schema, columns))
         else:
-            schema = plan_scan(View(view.schemas, view.schema, None), columns).schema
+            schema = plan_view_scan(View(view.schemas, view.schema, None), columns).schema
     return Selection(options, table, view, columns, changes, schema, tuple(build.here()))

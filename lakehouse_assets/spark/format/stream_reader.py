@@ -20,14 +20,10 @@ from lakehouse_assets.spark.format.batch_reader import STARTS, as_partitions, ba
 from lakehouse_assets.spark.format.progress import Limits, Offset, Position, advance, load_units
 from lakehouse_assets.spark.format.selection import Selection
 from lakehouse_assets.spark.frames import RowTask
-from storage_core.engine import SplitReader
-from storage_core.engine.reads import plan_between
-from storage_core.engine.versions import earliest_snapshot_id, view_of
+from storage_core.engine.reads import SplitReader, chosen_columns, plan_between
+from storage_core.engine.versions import View, earliest_snapshot_id, user_consumer, view_of
 from storage_core.errors import InvalidInput, Unsupported, about
 from storage_core.format.schema import ROW_KIND
-from storage_core.history.consumers import user_consumer
-from storage_core.history.view import View
-from storage_core.read.scan import chosen_columns
 
 _log = logging.getLogger(__name__)
 
@@ -189,7 +185,7 @@ def _rows_only(task: RowTask, view: View, *, ignore_deletes: bool) -> Iterator[p
     for rows in task():
         if not ignore_deletes and pc.any(pc.equal(rows[ROW_KIND], "-D")).as_py():
             raise Unsupported(
-                f"{view.layout.name}: rows were deleted or overwritten by snapshot {view.id}, which a stream "
+                f"{view.name}: rows were deleted or overwritten by snapshot {view.id}, which a stream "
                 "of rows cannot show. Set the option changes to read deletes, or ignoreDeletes to pass them."
             )
         yield pa.table(rows).filter(pc.starts_with(rows[ROW_KIND], "+"))

@@ -19,11 +19,10 @@ from lakehouse_assets.spark.stream_ids import QUERY_ID, stream_commit_id
 from lakehouse_assets.spark.types import from_spark_rows, meant_schema, to_arrow_schema
 from lakehouse_assets.spark.worker import task_scope
 from storage_core import Catalog, Table
-from storage_core.catalog.catalog import store_of
-from storage_core.engine import POSITION, Staged, WritePlan, commit_write, plan_write
+from storage_core.engine import POSITION, CommitId, Staged, WritePlan, commit_write, plan_write
+from storage_core.engine.catalogs import store_of
+from storage_core.engine.reads import gathered
 from storage_core.errors import CommitConflict, about
-from storage_core.history.carried import CommitId
-from storage_core.read.blocks import gathered
 
 _SPILL_BYTES = 64 * 2**20
 

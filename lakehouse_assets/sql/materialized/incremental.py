@@ -38,10 +38,9 @@ from lakehouse_assets.sql.sources import ROW_KEY, Reads, TableSource
 from lakehouse_assets.sql.tokens import Tokens, compose, joined, quoted
 from storage_core import Table
 from storage_core.engine.reads import plan_between
-from storage_core.engine.versions import view_of
+from storage_core.engine.versions import View, view_of
 from storage_core.expr.sql_text import identifier
 from storage_core.format.schema import ROW_KIND
-from storage_core.history.view import View
 from storage_core.tasks import on_threads
 from storage_core.types.datatypes import INTEGERS, Field
 
@@ -255,7 +254,7 @@ def _changes(old: View, new: View, columns: Sequence[str]) -> pa.Table:
 def _bounded(df: DataFrame, view: View, what: str) -> pa.Table:
     rows = to_arrow(df.limit(_limit(view) + 1))
     if rows.num_rows > _limit(view):
-        raise NeedsFull(f"{what} more than {_limit(view):,} rows of {view.layout.name}")
+        raise NeedsFull(f"{what} more than {_limit(view):,} rows of {view.name}")
     return rows
 
 

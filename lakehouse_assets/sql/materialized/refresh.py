@@ -48,10 +48,10 @@ from storage_core import (
     Unsupported,
 )
 from storage_core.engine import commit_write, definition, plan_write
+from storage_core.engine.schemas import PROGRESS, QUERY_OPTION
+from storage_core.engine.versions import View
 from storage_core.errors import about
-from storage_core.format.materialized import PROGRESS, QUERY_OPTION
 from storage_core.format.schema import ROW_KIND
-from storage_core.history.view import View
 from storage_core.types.datatypes import STRING, Field
 
 _ATTEMPTS = 5

@@ -17,8 +17,8 @@ from lakehouse_assets.sql.materialized.stored import MODES, MaterializedQuery, s
 from lakehouse_assets.sql.session import Name, Session
 from lakehouse_assets.sql.tokens import render
 from storage_core import InvalidInput, LakehouseError, Unsupported
+from storage_core.engine.schemas import QUERY_OPTION
 from storage_core.errors import about
-from storage_core.format.materialized import QUERY_OPTION
 
 if TYPE_CHECKING:
     from lakehouse_assets.sql.materialized.refresh import Refreshed

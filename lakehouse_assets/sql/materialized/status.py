@@ -16,11 +16,9 @@ from lakehouse_assets.sql.properties import check_settable
 from lakehouse_assets.sql.session import Session
 from lakehouse_assets.sql.sources import Reads, TableSource
 from storage_core import Catalog, InvalidInput, LakehouseError, NotFound, Table
-from storage_core.engine.versions import is_ours
-from storage_core.format.materialized import PROGRESS, QUERY_OPTION, check_rows_stay
+from storage_core.engine.schemas import PROGRESS, QUERY_OPTION, check_rows_stay, option_texts
+from storage_core.engine.versions import from_millis, is_ours
 from storage_core.format.options import Options
-from storage_core.format.snapshot import from_millis
-from storage_core.format.validation import option_texts
 
 _DEFAULT_FRESHNESS = dt.timedelta(minutes=30)
 

@@ -16,10 +16,10 @@ from lakehouse_assets.sql.session import zone_named
 from lakehouse_assets.sql.tokens import Token, lex, statements, string_value
 from storage_core import InvalidInput, Table, Unsupported
 from storage_core.engine import definition
+from storage_core.engine.schemas import PROGRESS, QUERY_OPTION
 from storage_core.errors import about
 from storage_core.expr.sql_text import literal
 from storage_core.format import option_values
-from storage_core.format.materialized import PROGRESS, QUERY_OPTION
 from storage_core.format.schema import TableSchema
 
 MODES = ("continuous", "scheduled", "full")

@@ -18,7 +18,7 @@ from lakehouse_assets.spark.package_archive import SHIP, _archive
 from lakehouse_assets.spark.runner import spark_runner
 from lakehouse_assets.spark.session import setting
 from storage_core import Catalog, InvalidInput, Unavailable
-from storage_core.files.store import open_store
+from storage_core.files.locations import open_store
 
 # Each process finds its own working folder here, as each machine finds its own disk under one path.
 OWN_DISK = "/proc/self/cwd"

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from storage_core import Catalog, Corrupt, InvalidInput, Unsupported
-from storage_core.engine import commit_write, history_of, plan_write
+from storage_core.engine import commit_write, plan_write
 from storage_core.history.commit import Change, commit
 from tests.support.counting import bytes_read
 from tests.support.seeds import seeds
@@ -208,9 +208,9 @@ def test_bad_sources_leave_nothing_behind(table, blobs, message):
 def test_rows_that_lie_in_two_files_are_refused(catalog):
     table = catalog.create_table("db.t", COLUMNS)
     table.write(pa.table({"id": [1], "img": [b"one"]}))
-    (bucket,) = history_of(table).current().buckets().values()
+    (bucket,) = table._history.current().buckets().values()
     update = replace(bucket.files[0], name="update.parquet", write_columns=("part",), blobs=())
-    commit(history_of(table), lambda _: Change("APPEND", added=bucket.entries([update])))
+    commit(table._history, lambda _: Change("APPEND", added=bucket.entries([update])))
     with pytest.raises(Unsupported, match="files of their own"):
         table.read()
 

@@ -31,7 +31,7 @@ def entry(partition, name):
 
 def stored_records(table, name):
     """As fastavro reads the whole file."""
-    store = engine.history_of(table).layout.store
+    store = table._history.layout.store
     return list(fastavro.reader(io.BytesIO(store.read(f"{table.location}/manifest/{name}"))))
 
 
@@ -81,7 +81,7 @@ def _commit_and_choose(columns, chance):
         .catalog()
         .create_table("d.t", "a INT, b STRING, c DOUBLE, v INT", partition_by=columns, options=options)
     )
-    history, types = engine.history_of(table), engine.definition(table).types(columns)
+    history, types = table._history, engine.definition(table).types(columns)
     files, indexes, values = set(), set(), {}
     for number in range(12):
         rows = [[chance.choice(VALUES[name]) for name in columns] for _ in range(chance.choice([1, 4, 25]))]
@@ -128,7 +128,7 @@ def _passes(where, row):
 
 def test_a_read_of_one_partition_decodes_little(monkeypatch):
     table = MemoryStore().catalog().create_table("d.t", "p INT, v INT", partition_by="p")
-    history, types, chance = engine.history_of(table), engine.definition(table).types("p"), random.Random(1)
+    history, types, chance = table._history, engine.definition(table).types("p"), random.Random(1)
     for number in range(60):
         added = [entry(encode_row([chance.randrange(3000)], types), f"{number}-{n}") for n in range(100)]
         commit(history, lambda _, added=added: Change("APPEND", added))

@@ -3,7 +3,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from storage_core.engine import history_of, maintenance_of
+from storage_core.engine import maintenance_of
 from storage_core.iceberg import versions
 
 
@@ -43,4 +43,4 @@ def test_each_step_that_commits_leaves_the_iceberg_view_current(catalog, step):
         steps.compact(full=True)
     else:
         steps.expire(only=[step])
-    assert versions.newest(history_of(table).layout).table_snapshot == table.latest_snapshot().id == 3
+    assert versions.newest(table._history.layout).table_snapshot == table.latest_snapshot().id == 3

@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from storage_core import Corrupt, Progress, engine
+from storage_core import Corrupt, Progress
 from storage_core.files.cache import METADATA
 from storage_core.format.entries import HASH_INDEX
 from storage_core.history.commit import Change, commit
@@ -86,7 +86,7 @@ def test_a_lost_snapshot_is_reported_and_its_files_are_no_orphans(catalog, branc
     table = main.create_branch(branch) if branch else main
     for n in range(4):
         table.overwrite(data(id=[n]))
-    folder, files = Path(engine.history_of(table).layout.home, "snapshot"), data_files(table)
+    folder, files = Path(table._history.layout.home, "snapshot"), data_files(table)
     for n in lost:
         (folder / f"snapshot-{n}").unlink()
     assert f"snapshot-{lost[-1]} is missing" in only_problem(table)
@@ -169,19 +169,19 @@ def test_a_flipped_bit_in_a_manifest_is_never_another_result(catalog):
         path.write_bytes(sound[:position] + bytes([sound[position] ^ 1]) + sound[position + 1 :])
         METADATA.clear()
         try:
-            entries = engine.history_of(table).current().entries()
+            entries = table._history.current().entries()
         except Corrupt:
             continue
         path.write_bytes(sound)
         METADATA.clear()
-        assert entries == engine.history_of(table).current().entries(), position
+        assert entries == table._history.current().entries(), position
     path.write_bytes(sound)
     assert contents(table) == rows
 
 
 def recommit(table, change):
     """Replace the largest file's manifest entry, as a faulty writer might."""
-    history = engine.history_of(table)
+    history = table._history
     entry = max(history.current().entries(), key=lambda entry: entry.file.rows)
     commit(history, lambda _: Change("COMPACT", added=[change(entry)], removed=[entry]))
 
@@ -207,7 +207,7 @@ def test_metadata_that_lies(catalog, change, message):
 
 def test_keys_in_the_wrong_bucket(catalog):
     table = filled(catalog, bucket=1)
-    history = engine.history_of(table)
+    history = table._history
     entries = history.current().entries()
     commit(
         history,
@@ -219,7 +219,7 @@ def test_keys_in_the_wrong_bucket(catalog):
 def test_a_lost_hash_index(catalog):
     table = filled(catalog)
     commit(
-        engine.history_of(table),
+        table._history,
         lambda view: Change("COMPACT", indexes_removed=[i for i in view.indexes() if i.kind == HASH_INDEX]),
     )
     assert "hash index lacks" in table.verify().problems[0]
@@ -227,7 +227,7 @@ def test_a_lost_hash_index(catalog):
 
 def test_overlapping_files_in_one_level(catalog):
     table = filled(catalog, bucket=1)
-    history = engine.history_of(table)
+    history = table._history
     entries = history.current().entries()
     raised = [replace(entry, file=replace(entry.file, level=3)) for entry in entries]
     commit(history, lambda _: Change("COMPACT", added=raised, removed=entries))
@@ -244,6 +244,6 @@ def test_an_unsorted_file(catalog):
 
 def test_a_dangling_deletion_vector(catalog):
     table = filled(catalog, **{"bucket": 1, "deletion-vectors.enabled": True})
-    history = engine.history_of(table)
+    history = table._history
     commit(history, lambda view: Change("COMPACT", removed=[e for e in view.entries() if e.file.level == 5]))
     assert "dangling deletion vector" in only_problem(table)

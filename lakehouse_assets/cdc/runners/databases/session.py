@@ -23,8 +23,8 @@ from lakehouse_assets.cdc.sources.registry import open_database
 from lakehouse_assets.cdc.sources.settings import Settings
 from lakehouse_assets.cdc.spec import Origin, excludes, qualified
 from storage_core.engine import definition
+from storage_core.engine.schemas import check_write
 from storage_core.errors import InvalidInput, LakehouseError, NotFound, suggest
-from storage_core.format.materialized import check_write
 from storage_core.tasks import on_threads
 
 _LOAD_PAUSE = timedelta(hours=1)

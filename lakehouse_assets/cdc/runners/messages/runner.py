@@ -21,7 +21,7 @@ from lakehouse_assets.cdc.sources.messages import Input, Listing
 from lakehouse_assets.cdc.spec import UNDECLARED
 from lakehouse_assets.common.scratch import Scratch
 from lakehouse_assets.spark import engines
-from storage_core.catalog.catalog import store_of
+from storage_core.engine.catalogs import store_of
 from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, NotFound, Unavailable
 from storage_core.tasks import Runner, on_threads
 

@@ -29,9 +29,9 @@ from lakehouse_assets.cdc.sources.database import (
 )
 from lakehouse_assets.cdc.spec import Origin
 from storage_core.engine import definition
+from storage_core.engine.rows import find_keys
 from storage_core.errors import NotFound
 from storage_core.format.schema import DELETE, UPDATE_BEFORE
-from storage_core.merge.key_order import find_keys
 
 _DECODE_BYTES = 4 << 20
 _ROUNDS = 10  # of reading on for a table with no key, each of which may bring more cascades

@@ -36,12 +36,12 @@ from lakehouse_assets.cdc.spec import qualified
 from lakehouse_assets.text.tokens import BadRow
 from storage_core import Table
 from storage_core.engine import definition
+from storage_core.engine.rows import find_keys
 from storage_core.errors import InvalidInput
 from storage_core.format.schema import (
     DELETE,
     TableSchema,
 )
-from storage_core.merge.key_order import find_keys
 
 _DECODE_BYTES = 4 << 20
 

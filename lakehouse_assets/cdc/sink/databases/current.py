@@ -10,9 +10,9 @@ import pyarrow as pa
 from lakehouse_assets.cdc.sink.databases.layout import FeedLayout
 from lakehouse_assets.cdc.sources.database import Database, Decoded, Decoder
 from lakehouse_assets.text.tokens import BadRow
+from storage_core.engine.rows import find_keys
 from storage_core.errors import InvalidInput
 from storage_core.format.schema import DELETE, UPDATE_AFTER
-from storage_core.merge.key_order import find_keys
 
 _CHUNK_ROWS = 1_000_000
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 from lakehouse_assets.cdc.spec import TableSpec, excludes
 from storage_core import Table
 from storage_core.engine import definition
+from storage_core.engine.rows import find_keys
 from storage_core.format.schema import TableSchema
-from storage_core.merge.key_order import find_keys
 
 
 @dataclass(frozen=True)

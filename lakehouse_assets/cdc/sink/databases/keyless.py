@@ -19,8 +19,8 @@ from lakehouse_assets.cdc.sink.databases.spool import Pending
 from lakehouse_assets.cdc.sink.databases.uniqueness import running_counts
 from lakehouse_assets.text.tokens import Ints
 from storage_core import Table
+from storage_core.engine.rows import find_keys
 from storage_core.format.schema import DELETE
-from storage_core.merge.key_order import find_keys
 from storage_core.types.datatypes import Field
 from storage_core.types.parser import parse_type
 

@@ -16,11 +16,10 @@ from lakehouse_assets.cdc.sources.database import GUESSED, Reading, SourceTable
 from lakehouse_assets.cdc.spec import declared_type, excludes, qualified
 from lakehouse_assets.cdc.transforms import Shaping
 from lakehouse_assets.common import checksums
+from storage_core.engine.rows import cast_column, check_folders
 from storage_core.errors import InvalidInput
-from storage_core.format.partitions import check_folders
 from storage_core.format.schema import TableSchema
 from storage_core.types.datatypes import TEXTS, Field, is_any_text, type_from_arrow, widens
-from storage_core.write.casts import cast_column
 
 
 class Incompatible(InvalidInput):

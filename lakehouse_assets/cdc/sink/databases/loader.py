@@ -22,8 +22,9 @@ from lakehouse_assets.cdc.sources.settings import Settings
 from lakehouse_assets.cdc.spec import Origin, excludes, qualified
 from lakehouse_assets.spark import engines
 from lakehouse_assets.text.tokens import BadRow
-from storage_core.engine import Runner, Staged, WritePlan
+from storage_core.engine import Staged, WritePlan
 from storage_core.errors import InvalidInput, LakehouseError, Unavailable
+from storage_core.tasks import Runner
 from storage_core.types.datatypes import Field
 
 T = TypeVar("T")

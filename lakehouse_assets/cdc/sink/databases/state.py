@@ -10,10 +10,9 @@ import msgspec
 from lakehouse_assets.cdc.sources.database import Position, SourceTable
 from lakehouse_assets.clients.address import DATABASES
 from storage_core import Progress, Table
-from storage_core.engine.versions import view_of
+from storage_core.engine.versions import UNFINISHED, view_of
 from storage_core.errors import Corrupt, Unsupported
 from storage_core.format.schema import TableSchema
-from storage_core.history.carried import UNFINISHED
 
 _HEAD, _BODY = "cdc", "cdc.tables"
 _VERSION = 1

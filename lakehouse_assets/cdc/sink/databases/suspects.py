@@ -33,10 +33,10 @@ from lakehouse_assets.cdc.sources.database import (
 from lakehouse_assets.common import checksums
 from lakehouse_assets.text.tokens import Mask
 from storage_core.engine import definition
+from storage_core.engine.rows import find_keys
 from storage_core.errors import InvalidInput
 from storage_core.expr.filters import Where, any_of, one_of
 from storage_core.format.schema import DELETE, INSERT, UPDATE_AFTER
-from storage_core.merge.key_order import find_keys
 
 _CHUNK_ROWS = 1_000_000
 _FETCH_ROWS = 50_000

@@ -12,9 +12,9 @@ from lakehouse_assets.cdc.sink.databases.spool import Pending
 from lakehouse_assets.cdc.sources.database import Decoded
 from lakehouse_assets.text.tokens import Mask
 from storage_core import Table
+from storage_core.engine.reads import gathered
+from storage_core.engine.rows import find_keys
 from storage_core.format.schema import DELETE
-from storage_core.merge.key_order import find_keys
-from storage_core.read.blocks import gathered
 
 _BLOCK_BYTES = 32 << 20
 

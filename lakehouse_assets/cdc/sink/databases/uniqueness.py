@@ -21,9 +21,9 @@ from lakehouse_assets.cdc.transforms import Shaping
 from lakehouse_assets.common import checksums
 from lakehouse_assets.text.tokens import Ints, Mask
 from storage_core import Table
+from storage_core.engine.rows import find_keys
 from storage_core.errors import InvalidInput
 from storage_core.format.schema import DELETE, INSERT
-from storage_core.merge.key_order import find_keys
 
 Blocks = Callable[[], Iterable[pa.Table]]
 

@@ -14,8 +14,8 @@ from lakehouse_assets.cdc.decode.stamps import CHANGE, SNAPSHOT, Stamps
 from lakehouse_assets.common import checksums
 from lakehouse_assets.text.tokens import BadRow, Mask, mask
 from storage_core import Table
+from storage_core.engine.rows import find_keys
 from storage_core.format.schema import DELETE, INSERT, UPDATE_AFTER
-from storage_core.merge.key_order import find_keys
 
 _SHARED = (
     "two of the merged tables or servers have a row with this key, so one would replace the other. Drop the "

@@ -17,9 +17,9 @@ from lakehouse_assets.cdc.sink.toast import Lookup
 from lakehouse_assets.cdc.spec import TableSpec
 from lakehouse_assets.text.tokens import BadRow, Ints, Mask, mask
 from storage_core import Table
+from storage_core.engine.rows import find_keys
 from storage_core.expr.filters import all_of, one_of
 from storage_core.format.schema import DELETE, TableSchema
-from storage_core.merge.key_order import find_keys
 
 _MOST_LISTED = 1000
 

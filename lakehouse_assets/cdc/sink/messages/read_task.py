@@ -30,9 +30,9 @@ from lakehouse_assets.cdc.transforms import Shaping
 from lakehouse_assets.common.scratch import Scratch, Spilled
 from lakehouse_assets.text import dms
 from lakehouse_assets.text.tokens import BadRow, BadTable, Ints, rows_of
+from storage_core.engine.rows import overlong_row
 from storage_core.errors import InvalidInput, LakehouseError
 from storage_core.files.store import FileInfo
-from storage_core.format.partitions import overlong_row
 
 MAX_SOURCE_TABLES = 10_000
 NOBODY = ""  # the table of a bad message that does not say whose it is

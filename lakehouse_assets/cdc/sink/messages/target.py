@@ -20,10 +20,10 @@ from lakehouse_assets.cdc.spec import Origin, Routes, TableSpec, declared_fields
 from lakehouse_assets.cdc.transforms import Shaping
 from lakehouse_assets.text.columns import TypedColumn
 from storage_core import Progress, Table
-from storage_core.engine import Runner, Staged, WritePlan, definition, plan_write
+from storage_core.engine import Staged, WritePlan, definition, plan_write
 from storage_core.errors import CommitConflict, InvalidInput, LakehouseError, Unsupported, suggest
 from storage_core.format.schema import TableSchema
-from storage_core.tasks import on_threads
+from storage_core.tasks import Runner, on_threads
 from storage_core.types.datatypes import Field
 
 

@@ -20,11 +20,11 @@ from lakehouse_assets.common.scratch import Scratch, Spilled
 from lakehouse_assets.text.tokens import BadRow, mask
 from storage_core import Table
 from storage_core.engine import Staged, WritePlan
+from storage_core.engine.rows import find_keys
+from storage_core.engine.schemas import default_of
 from storage_core.errors import InvalidInput, LakehouseError, NotFound
 from storage_core.files.store import FileInfo
-from storage_core.format.literals import default_of
 from storage_core.format.schema import DELETE
-from storage_core.merge.key_order import find_keys
 
 _BATCH_ROWS = 65_536
 

@@ -29,8 +29,8 @@ from lakehouse_assets.cdc.sources.mysql.connection import Connection, Control, S
 from lakehouse_assets.cdc.sources.mysql.select import select
 from lakehouse_assets.cdc.spec import Origin, qualified
 from lakehouse_assets.clients.address import Address
+from storage_core.engine.rows import find_keys
 from storage_core.errors import InvalidInput, Unavailable, Unsupported
-from storage_core.merge.key_order import find_keys
 
 _KEYS_AT_ONCE = 1000
 _SNAPSHOT_TRIES = 200

@@ -6,7 +6,7 @@ from lakehouse_assets.cdc.runners.messages import runner
 from lakehouse_assets.cdc.sources.files import lines
 from lakehouse_assets.common.scratch import Scratch
 from storage_core.errors import InvalidInput, Unavailable
-from storage_core.files.store import open_store
+from storage_core.files.locations import open_store
 from tests.support.changes import UNSENT, delete, insert, update
 
 

@@ -12,7 +12,8 @@ from lakehouse_assets.cdc.sources import ledger
 from lakehouse_assets.cdc.sources.files import changed, lines
 from storage_core import Catalog
 from storage_core.errors import InvalidInput, NotFound, Unsupported
-from storage_core.files.store import FileInfo, open_store
+from storage_core.files.locations import open_store
+from storage_core.files.store import FileInfo
 from tests.support.changes import EPOCH_MS, Number, delete, insert, message, update
 
 

@@ -6,12 +6,12 @@ from datetime import timedelta
 from typing import Any
 
 from storage_core.errors import InvalidInput, suggest
-from storage_core.format.features import check_readable, check_writable
 from storage_core.format.literals import default_of
 from storage_core.format.options import Options, Setting
 from storage_core.format.schema import KEY_PREFIX, KIND, ROW_KIND, SEQUENCE, TableSchema
 from storage_core.format.shredding_option import check_shapes, parse_shapes, spell_shapes
 from storage_core.format.snapshot import to_millis
+from storage_core.history.features import check_readable, check_writable
 from storage_core.types.datatypes import BINARIES, TEXTS, TIMESTAMPS, Field
 
 _RESERVED = (ROW_KIND, SEQUENCE, KIND, "_LEVEL", "_ROW_ID", "rowkind")
