@@ -75,12 +75,11 @@ def _publish_earlier(history: History, view: View, runner: Runner) -> Version:
 
 def keep_current(history: History, runner: Runner = on_threads) -> None:
     """Publish after a change, if the table asks for that. The change stands, so a failure is only logged."""
-    schema = history.schemas.last_seen
-    if schema and schema.options.iceberg:
-        try:
+    try:
+        if (history.schemas.last_seen or history.schemas.latest()).options.iceberg:
             publish(history, runner)
-        except Exception as error:  # noqa: BLE001 - a caller that saw an error would write the rows again
-            log.warning("%s: the Iceberg view is behind the table: %s", history.layout.name, error)
+    except Exception as error:  # noqa: BLE001 - a caller that saw an error would write the rows again
+        log.warning("%s: the Iceberg view is behind the table: %s", history.layout.name, error)
 
 
 def lag(view: View) -> tuple[Version, timedelta] | None:
@@ -93,12 +92,19 @@ def lag(view: View) -> tuple[Version, timedelta] | None:
 
 
 def move_on(history: History, floor: int) -> None:
-    """Publish if the view would otherwise keep a snapshot below `floor`, or a deleted tag, for ever."""
+    """Publish if the view would otherwise keep a snapshot below `floor`, or a deleted tag, for ever.
+
+    So too if the table has moved. A view whose folders were deleted gives up its hold.
+    """
     layout = history.layout
     if (version := versions.newest(layout)) is None:
+        if consumers.read_consumer(layout, CONSUMER) is not None:
+            layout.store.delete(layout.path("consumer", CONSUMER))
+        keep_current(history)
         return
+    moved = version.metadata.get("location", layout.home) != layout.home
     gone = set(version.metadata.get("refs", ())) - {"main", *layout.listed("tag")}
-    if gone or version.table_snapshot < floor or history.current().schema.options.iceberg:
+    if moved or gone or version.table_snapshot < floor or history.current().schema.options.iceberg:
         try:
             publish(history)
         except Unsupported as error:
@@ -117,16 +123,17 @@ def _attempt(history: History, runner: Runner) -> Version | None:
     schema.check()
     tags, left_out = _tags(history, view, schema)
     wanted = {"main": view, **tags}
-    if base and base.metadata:
+    whole = base and base.current and layout.store.exists(base.current.snapshot["manifest-list"])
+    if base and whole:
         refs = {name: ref["snapshot-id"] for name, ref in base.metadata["refs"].items()}
         same_tags = json.loads(base.metadata["properties"].get(TAGS_LEFT_OUT, "[]")) == left_out
         if same_tags and refs == {name: snapshot_id(each) for name, each in wanted.items()}:
             return base
     number, held = (base.number if base else 0) + 1, consumers.read_consumer(layout, CONSUMER)
     with ExitStack() as stack:
-        if unheld := held is None or held > max(view.id, 1):
+        if unheld := base is None or held is None or held > max(view.id, 1):
             stack.callback(consumers.unpin, layout, consumers.pin(layout, view.id or None, LEASE)[1])
-        made, last = (base.published, base.current) if base else ({}, None)
+        made, last = (base.published, base.current) if base and whole else ({}, None)
         sequence = base.metadata.get("last-sequence-number", 0) if base else 0
         for each in [*tags.values(), view]:
             if (own := snapshot_id(each)) not in made:

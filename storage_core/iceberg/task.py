@@ -217,7 +217,8 @@ class _Numbered(BucketReader):
 
 def _found(rows: pa.Table, keys: pa.Table, key: Sequence[str]) -> Indices:
     """Where the rows of some keys are. Both are sorted, and neither has a key twice."""
-    if len(key) == 1 and not pa.types.is_floating(keys[0].type):
+    # Arrow orders floats unlike Java, and cannot search decimals.
+    if len(key) == 1 and not (pa.types.is_floating(keys[0].type) or pa.types.is_decimal(keys[0].type)):
         column, wanted = contiguous(rows[key[0]]), contiguous(keys[0])
         start, stop = (
             pc.search_sorted(wanted, column[i], side).as_py() for i, side in ((0, "left"), (-1, "right"))

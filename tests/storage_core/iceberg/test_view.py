@@ -182,6 +182,27 @@ def test_the_option_keeps_the_hint_current(catalog):
     assert "t" in opened(table.location).refs()
 
 
+def test_the_option_holds_for_a_table_that_was_just_opened(catalog):
+    table = orders(catalog, 10, **{"lakehouse.iceberg": True})
+    table.create_tag("t")
+    catalog.table("db.t").delete_tag("t")
+    assert list(opened(table.location).refs()) == ["main"]
+
+
+@pytest.mark.parametrize("merge_engine", ["deduplicate", "partial-update"])
+@pytest.mark.parametrize(
+    "kind", ["DECIMAL(12, 2)", "DECIMAL(20, 0)", "DOUBLE", "STRING", "DATE", "TIME", "TINYINT"]
+)
+def test_changed_keys_of_any_type_are_found(catalog, kind, merge_engine):
+    options = {"merge-engine": merge_engine, "bucket": 1}
+    table = catalog.create_table("db.t", f"id {kind}, n INT", primary_key=["id"], options=options)
+    for ids in (range(12), [3], [3, 11]):
+        keys = pa.array(ids, pa.int32()).cast(table.schema.field("id").type)
+        table.write(data(id=keys, n=[len(ids)] * len(ids)))
+        path = table.to_iceberg()
+    assert_shows(path, table.read())
+
+
 def test_a_view_that_cannot_be_published_does_not_fail_the_write(catalog, monkeypatch, caplog):
     table, real = orders(catalog, 10, **{"lakehouse.iceberg": True}), LocalStore.create
 
@@ -289,6 +310,33 @@ def test_a_renamed_or_copied_table_names_its_own_files(catalog, tmp_path):
     shutil.copytree(catalog.warehouse, tmp_path / "copy")
     for moved in (catalog.rename_table("db.t", "db.u"), Catalog(tmp_path / "copy").table("db.t")):
         assert_shows(moved.to_iceberg(), moved.read())
+
+
+def test_expiry_publishes_a_renamed_table_before_it_cleans_up(catalog):
+    orders(catalog, 10).to_iceberg()
+    table = catalog.rename_table("db.t", "db.u")
+    table.expire_snapshots()
+    assert_shows(table.location, table.read())
+    table = catalog.rename_table("db.u", "db.t")
+    assert_shows(table.to_iceberg(), table.read())
+
+
+def test_a_view_that_lost_its_files_is_made_anew_with_no_change(catalog):
+    table = orders(catalog, 10)
+    table.to_iceberg()
+    shutil.rmtree(Path(table.location, "iceberg"))
+    assert_shows(table.to_iceberg(), table.read())
+
+
+@pytest.mark.parametrize("asked_for", [False, True])
+def test_a_deleted_view_holds_no_snapshot_and_returns_only_if_asked_for(catalog, asked_for):
+    table = orders(catalog, 10, **{"lakehouse.iceberg": asked_for})
+    table.to_iceberg()
+    table.write(data(id=[1], n=[2]))
+    for folder in ("metadata", "iceberg"):
+        shutil.rmtree(Path(table.location, folder))
+    table.expire_snapshots(retain_last=1)
+    assert (len(table.snapshots()), Path(table.location, "metadata").exists()) == (1, asked_for)
 
 
 def test_columns_with_no_iceberg_type_are_left_out_and_reported(catalog, caplog):
