@@ -17,7 +17,7 @@ from lakehouse_assets import index
 from lakehouse_assets.demo.feed import Feed
 from lakehouse_assets.spark import engines
 from storage_core import Catalog
-from storage_core.format.materialized import QUERY_OPTION
+from storage_core.format.materialized import INDEX_OPTION, QUERY_OPTION
 from tests.end_to_end.deployment import deployed, environment, process, until
 from tests.end_to_end.flights import TABLES, differences
 from tests.support import rust
@@ -159,7 +159,7 @@ def test_pypaimon_rust_reads_the_same_rows_before_and_after_compaction(demo, csv
     written = max(snapshot.id for snapshot in catalog.table(name).snapshots() if snapshot.kind != "COMPACT")
     assert differences(csv_files, name, rust.read(catalog.warehouse, name, snapshot=written)) == []
     table = catalog.table(name)
-    table.alter(options={QUERY_OPTION: None})  # A materialized table takes no writes.
+    table.alter(options={QUERY_OPTION: None, INDEX_OPTION: None})  # Derived tables take no writes.
     table.write(table.read()[:10])  # The same rows again, so that every table has something to merge.
     assert table.compact(full=True).files_removed > 1
     assert differences(csv_files, name, rust.read(catalog.warehouse, name)) == []

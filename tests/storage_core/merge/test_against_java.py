@@ -1,7 +1,8 @@
 """The same random commits, given to Java Paimon and to us, end in the same rows whoever reads them.
 
 Java's own result is wrong for a retraction that meets no row, or others of its key in one commit, and after a
-removal. It is given none of those.
+removal. In `merge_map_with_keytime` a null row deletes an entry, so the same goes for it. Java is given none
+of those, and `test_splits.py` covers them.
 """
 
 import random
@@ -46,8 +47,9 @@ def test_random_commits(define, seed, java, tmp_path):
     unmet = "sequence.field" in options and define is merge_tables.partial_update  # it may sort first
     removing = any("remove" in key for key in options)
     kinds = additions if unmet else [kind for kind in table.kinds if kind != "-D" or not removing]
+    repeats = 0 if "merge_map_with_keytime" in options.values() else 30
     for commits in (3, 2):
-        batches = [records([*range(40), *rng.choices(range(40), k=30)], additions)]
+        batches = [records([*range(40), *rng.choices(range(40), k=repeats)], additions)]
         batches += [records(rng.sample(range(40), 30), kinds) for _ in range(commits)]
         for batch in batches:
             for writer in (ours, theirs):
