@@ -38,7 +38,8 @@ def _narrowed(rows: pa.Table, key: Sequence[str], wanted: Sequence[object]) -> t
     start, stop = 0, rows.num_rows
     for name, value in zip(key, wanted, strict=True):
         column = rows[name][start:stop]
-        if len(column) < 2 or value is None or column.null_count or pa.types.is_floating(column.type):
+        searchable = not (pa.types.is_floating(column.type) or pa.types.is_decimal(column.type))
+        if len(column) < 2 or value is None or column.null_count or not searchable:
             break
         needle = pa.scalar(value, column.type)
         start, stop = (start + pc.search_sorted(column, needle, side).as_py() for side in ("left", "right"))
