@@ -13,6 +13,7 @@ from storage_core.errors import AlreadyExists, InvalidInput, about
 from storage_core.files.locations import open_store
 from storage_core.files.store import Store
 from storage_core.history.branches import open_branch
+from storage_core.iceberg.publish import keep_current
 from storage_core.read.follow import Cursor, Update, follow
 from storage_core.table.table import Table
 
@@ -78,7 +79,10 @@ class Catalog:
                 raise AlreadyExists(
                     "the table already exists. Open it with `table`, or pass if_not_exists=True."
                 )
-        return self.table(name)
+        table = self.table(name)
+        if definition.options.iceberg:
+            keep_current(table._history)
+        return table
 
     def table(self, name: str, *, branch: str | None = None) -> Table:
         """An existing table, or one of its branches."""
@@ -112,7 +116,9 @@ class Catalog:
         split_name(to)
         with about(name):
             self._names.rename_table(name, to)
-        return self.table(to)
+        table = self.table(to)
+        keep_current(table._history)  # the Iceberg view names files by their whole paths
+        return table
 
     def drop_table(self, name: str) -> None:
         """Delete a table and every file in its folder, for good. If interrupted, call it again."""

@@ -14,6 +14,7 @@ from storage_core.expr.filters import Where
 from storage_core.format.schema import TableSchema
 from storage_core.history.carried import CommitId, Progress
 from storage_core.history.commit import Commit, summed
+from storage_core.iceberg.publish import keep_current
 from storage_core.maintenance.compaction import Backlog
 from storage_core.maintenance.policy import COMPACT_AT, TAG_PERIODS, Policy, PolicyOptions, TagSchedule
 from storage_core.maintenance.steps import Compacted, EngineChoice, Expired, Maintenance, Tagged, threads_only
@@ -134,6 +135,7 @@ def widen_key(table: Table, types: Mapping[str, Type], *, runner: Runner = on_th
     """
     with about(table.name):
         widen.widen_key(table._history, types, runner)
+    keep_current(table._history, runner)
 
 
 def maintenance_of(

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from storage_core import Catalog, InvalidInput, NotFound, Unavailable, Unsupported, caches
+from storage_core import Catalog, InvalidInput, NotFound, Unavailable, Unsupported, caches, engine
 from storage_core.datafiles.data_files import DataFiles
 from storage_core.files.local import LocalStore
 from storage_core.iceberg import snapshots, task
@@ -180,6 +180,15 @@ def test_the_option_keeps_the_hint_current(catalog):
         assert_shows(table.location, table.read())
     table.create_tag("t")
     assert "t" in opened(table.location).refs()
+
+
+def test_the_option_publishes_a_new_a_widened_and_a_renamed_table(catalog, duck):
+    table = catalog.create_table("db.t", "id INT", primary_key=["id"], options={"lakehouse.iceberg": True})
+    assert_same(duck.scan(table.location), table.read())
+    table.write(data(id=[1]))
+    engine.widen_key(table, {"id": parse_type("BIGINT")})
+    assert duck.scan(table.location).schema.types == [pa.int64()]
+    assert_shows(catalog.rename_table("db.t", "db.u").location, data(id=[1]))
 
 
 def test_the_option_holds_for_a_table_that_was_just_opened(catalog):
