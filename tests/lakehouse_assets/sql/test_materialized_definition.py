@@ -87,10 +87,12 @@ def test_a_refresh_undoes_what_another_engine_wrote(sql, catalog, java, tmp_path
     assert staleness(catalog, "db.m") is None
 
 
-def test_a_table_that_is_made_without_fault_logs_no_error(sql, catalog):
+def test_a_table_that_is_made_without_fault_logs_no_error(sql, catalog, monkeypatch):
+    # The command disables this logger, and may have run in this process.
+    monkeypatch.delitem(logging.Logger.manager.loggerDict, "SQLQueryContextLogger", raising=False)
     catalog.create_table("db.t", "id INT, g STRING", primary_key="id")
     logger, handler, logged = PySparkLogger.getLogger("SQLQueryContextLogger"), logging.Handler(), []
-    handler.emit, disabled, logger.disabled = logged.append, logger.disabled, False
+    handler.emit = logged.append
     logger.addHandler(handler)
     try:
         sql("CREATE MATERIALIZED TABLE db.m AS SELECT upper(g) AS g, count(*) AS n FROM db.t GROUP BY 1")
@@ -100,4 +102,3 @@ def test_a_table_that_is_made_without_fault_logs_no_error(sql, catalog):
         assert logged
     finally:
         logger.removeHandler(handler)
-        logger.disabled = disabled
