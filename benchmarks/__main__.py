@@ -57,6 +57,7 @@ def run(suite, arguments):
 
 def main(argv):
     arguments = parse(argv)
+    os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     suites = arguments.suites or page.suites()
     if arguments.page:
         page.write()

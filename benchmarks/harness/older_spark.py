@@ -1,7 +1,6 @@
 """A second process, which runs SQL on the Spark in .tools/older-spark with the jars beside it."""
 
 import multiprocessing
-import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
@@ -29,7 +28,6 @@ def _start(settings):
     sys.path.insert(0, str(FOLDER))
     from pyspark.sql import SparkSession
 
-    os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     settings |= {"spark.driver.extraClassPath": f"{FOLDER}/*"}
     spark = SparkSession.builder.config(map=settings).getOrCreate()
     assert (FOLDER / f"pyspark-{spark.version}.dist-info").exists()
