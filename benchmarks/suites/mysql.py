@@ -1,5 +1,5 @@
 """The same as [postgresql](#postgresql), from MySQL 9. Its log decodes five times as fast, so the rest of a
-sync weighs more: 0.7 s of the backlog's time, which misses its target.
+sync weighs more: a third of the backlog's time, which just misses its target.
 """
 
 from contextlib import closing, contextmanager
